@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from in_process import execute
 from projects import write_notebook
 from support import ROOT
 
@@ -14,3 +15,9 @@ def project(tmp_path):
     for name in ("method", "evidence", "mine"):
         write_notebook(root / "notebooks" / f"{name}.ipynb", name)
     return root
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """`gemmlab report` runs its notebooks in this process. Its folders and its cache are real."""
+    monkeypatch.setattr("gemmlab.report.tasks.execute", execute)

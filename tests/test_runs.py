@@ -22,7 +22,7 @@ def ran(capsys):
 
 
 def test_a_study_is_reused_only_while_all_that_it_depends_on_is_unchanged(
-    project, capsys, monkeypatch
+    project, capsys, monkeypatch, in_process
 ):
     notebook, layer, profile = (
         project / "notebooks" / "mine.ipynb",
