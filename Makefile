@@ -8,17 +8,24 @@ TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+EXTRAS := cluster lab models lint test
 
 # A variable given on make's command line, as a flag whose value the shell takes literally.
 quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$(value $(2))),--$(1)=$(call quote,$(value $(2))))
 OPTIONS := DEVICE PRESET STUDY TENSORS OPERANDS CHECKPOINT LAYER LIVE PARAMS CAPTURES RECORDING \
 	JOBS SCHEDULER FRESH FROM OUT
+SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX
 # Exporting them would expand any $(...) in them.
 unexport $(OPTIONS)
 MAKEOVERRIDES :=
 
-.PHONY: help setup report test lint lab bench notebooks
+# make itself says nothing of a misspelt variable, or of one set before the word `make`.
+given = $(foreach name,$(1),$(if $(filter $(2),$(firstword $(origin $(name)))),$(name)))
+UNKNOWN := $(filter-out $(OPTIONS) $(SETTINGS),$(call given,$(.VARIABLES),command))
+UNSEEN := $(strip $(call given,$(OPTIONS),environment))
+
+.PHONY: help setup report test test-fast lint lab bench notebooks
 
 help:
 	@echo 'make report DEVICE=mi300[,h100|all] [PRESET=quick|standard|full] [STUDY=name] [TENSORS=file]'
@@ -27,22 +34,37 @@ help:
 	@echo '            [JOBS=n] [SCHEDULER=address] [FRESH=1]'
 	@echo 'make report FROM=manifest.json    reproduce a report, or say what differs'
 	@echo 'make test        pytest, and the notebooks against their stored outputs'
+	@echo 'make test-fast   the tests of the arithmetic alone'
 	@echo 'make lab         open the notebooks in JupyterLab'
 	@echo 'make bench       speed and memory, as ratios to NumPy'
 	@echo 'make lint        ruff, mypy and the import layers'
 	@echo 'make notebooks   store new outputs in the notebooks, after a change that alters them'
-	@echo 'make setup       only create $(VENV), which every other target does as needed'
+	@echo 'make setup       install everything in $(VENV); another target installs only what it needs'
 
 setup: $(READY)
 
-$(READY): pyproject.toml
+define install
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(BIN)/python -c 'import torch' 2>/dev/null || \
 		$(BIN)/python -m pip install $(call quote,$(TORCH)) $(if $(TORCH_INDEX),--index-url $(call quote,$(TORCH_INDEX)))
-	$(BIN)/python -m pip install --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --editable '$(1)'
+	touch $(READY)-report $@
+endef
 
-report: $(READY)
+$(READY): pyproject.toml
+	$(call install,.[dev])
+	touch $(EXTRAS:%=$(READY)-%)
+
+$(READY)-report: pyproject.toml
+	$(call install,.)
+
+$(EXTRAS:%=$(READY)-%): $(READY)-%: pyproject.toml
+	$(call install,.[$*])
+
+report: $(READY)-report $(if $(call flag,scheduler,SCHEDULER),$(READY)-cluster) \
+		$(if $(findstring model_drift,$(value STUDY)),$(READY)-models)
+	$(if $(UNKNOWN),$(warning not used: $(UNKNOWN). Choose from $(OPTIONS)))
+	$(if $(UNSEEN),$(warning not used from the environment: $(UNSEEN). Write it after `make report`))
 	@$(BIN)/python -m gemmlab report $(call flag,device,DEVICE) $(call flag,preset,PRESET) \
 		$(call flag,study,STUDY) $(call flag,tensors,TENSORS) $(call flag,operands,OPERANDS) \
 		$(call flag,live,LIVE) $(call flag,params,PARAMS) $(call flag,captures,CAPTURES) \
@@ -50,20 +72,25 @@ report: $(READY)
 		$(call flag,recording,RECORDING) $(call flag,jobs,JOBS) $(call flag,scheduler,SCHEDULER) \
 		$(if $(call flag,fresh,FRESH),$(if $(filter 0 no false,$(value FRESH)),,--fresh))
 
-test: $(READY)
-	$(BIN)/python -m pytest --nbval --nbval-current-env --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-lint: $(READY)
+test: $(READY)-test
+	$(PYTEST) --nbval --nbval-current-env
+
+test-fast: $(READY)-test
+	$(PYTEST) -m arithmetic tests
+
+lint: $(READY)-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-lab: $(READY)
+lab: $(READY)-lab
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab notebooks \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
-bench: $(READY)
+bench: $(READY)-test
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/peers.py
@@ -71,5 +98,5 @@ bench: $(READY)
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/analyses.py
 
-notebooks: $(READY)
+notebooks: $(READY)-models
 	$(BIN)/python tools/refresh_notebooks.py

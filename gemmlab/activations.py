@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gemmlab.errors import choose
+from gemmlab.powers import scalar_exp
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 
@@ -28,10 +29,11 @@ def activate(x: np.ndarray, name: str | None, reserve: np.ndarray | None = None)
     at = x if reserve is None else np.asarray(reserve, np.float64)
     if name == "relu":
         return np.where(at <= 0, 0.0, x)
+    exp = scalar_exp()
     with np.errstate(all="ignore"):
         # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel for negative x.
         inner = at if name == "silu" else _GELU_SLOPE * (at + _GELU_CUBIC * at * at * at)
         if reserve is None:
-            return np.asarray(x / (1 + np.exp(-inner)))
+            return np.asarray(x / (1 + exp(-inner)))
         slope = 1 if name == "silu" else _GELU_SLOPE * (1 + 3 * _GELU_CUBIC * at * at)
-        return np.asarray(x * (1 + at * slope / (1 + np.exp(inner))) / (1 + np.exp(-inner)))
+        return np.asarray(x * (1 + at * slope / (1 + exp(inner))) / (1 + exp(-inner)))

@@ -5,6 +5,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class GemmlabError(Exception):
@@ -46,6 +47,13 @@ def choose(kind: str, name: object, valid: Iterable[str]) -> str:
         if isinstance(name, str) and _plain(name) == _plain(choice):
             return choice
     raise unknown_name(kind, name, choices)
+
+
+def require_columns(table: Any, names: Iterable[object]) -> None:
+    """Refuse a name, other than None, that is not a column of this pandas table."""
+    for name in names:
+        if name is not None and name not in table.columns:
+            raise unknown_name("column", name, map(str, table.columns))
 
 
 def first_line(error: BaseException) -> str:

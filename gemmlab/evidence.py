@@ -6,6 +6,7 @@ MEASURED = "measured"
 MATCHES_HARDWARE = "matches hardware"
 PUBLISHED_MODEL = "published model"
 ASSUMED = "assumed"
+EXACT = "exact"  # in place of a label, for numbers that no device takes part in
 
 # From the strongest to the weakest.
 MEANINGS = {

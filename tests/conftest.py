@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from in_process import execute
-from projects import write_notebook
+from projects import write_notebook, write_report
 from support import ROOT
 
 
@@ -12,9 +12,31 @@ def project(tmp_path):
     root = tmp_path / "my {étude} project"
     shutil.copytree(ROOT / "params", root / "params")
     (root / "notebooks").mkdir()
+    shutil.copy(ROOT / "notebooks" / "references.bib", root / "notebooks")
     for name in ("method", "evidence", "mine"):
         write_notebook(root / "notebooks" / f"{name}.ipynb", name)
     return root
+
+
+@pytest.fixture
+def earlier(project):
+    """The folder of an earlier report, with a file of the user's in it."""
+    write_report(folder := project / "out" / "h100")
+    (folder / "notes.txt").write_text("earlier")
+    return folder
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """What `gemmlab.notebook` gives the report for each output, captions aside."""
+    payloads = []
+
+    def display(data, metadata, raw):
+        if payload := metadata["gemmlab"]:
+            payloads.append(payload)
+
+    monkeypatch.setattr("gemmlab.notebook.outputs.display", display)
+    return payloads
 
 
 @pytest.fixture

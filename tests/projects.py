@@ -1,5 +1,9 @@
 """A small project of notebooks, for the tests of the report command."""
 
+import hashlib
+import json
+import time
+
 import nbformat
 from pypdf import PdfReader
 
@@ -31,3 +35,26 @@ def pdf_text(folder):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_report(folder, content="earlier"):
+    """The least that counts as one of gemmlab's reports."""
+    folder.mkdir(parents=True)
+    (folder / "report.pdf").write_text(content)
+    record = {key: {} for key in ("parameters", "inputs", "notebooks", "versions", "code")}
+    record["outputs"] = {"report.pdf": {"sha256": hashlib.sha256(content.encode()).hexdigest()}}
+    record |= {"format_version": 1, "preset": "quick"}
+    (folder / "manifest.json").write_text(json.dumps(record))
+
+
+def add_markdown(path, text):
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell(text))
+    nbformat.write(notebook, path)
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()

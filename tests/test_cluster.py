@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -22,9 +21,10 @@ from gemmlab.cli import main
 from gemmlab.report import cluster
 from gemmlab.report.environment import environment
 
-from projects import arguments, write_notebook
+from projects import arguments, eventually, write_notebook
 from support import ROOT
 
+pytestmark = pytest.mark.xdist_group("cluster")  # they share a scheduler, in this order
 distributed = pytest.importorskip("distributed", reason="needs Dask, from the cluster extra")
 
 
@@ -132,7 +132,7 @@ def test_a_study_that_runs_beside_a_failure_is_kept(project, scheduler):
     )
     write_notebook(project / "notebooks/mine.ipynb", "Mine", wait.format(second, first), "1 / 0")
     assert main(arguments(project, scheduler)) == 1
-    assert (project / "out/.cache/h100/method").is_file()
+    assert list(project.glob("out/.cache/h100/method.*"))
 
 
 def test_an_interrupt_ends_the_workers_kernel(project, scheduler):
@@ -145,13 +145,6 @@ def test_an_interrupt_ends_the_workers_kernel(project, scheduler):
         run.send_signal(signal.SIGTERM)
         assert (run.stderr.read(), run.wait()) == ("gemmlab: interrupted\n", 130)
     assert eventually(lambda: not psutil.pid_exists(int(file.read_text())), 20)
-
-
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
 
 
 def test_a_worker_killed_in_a_study_loses_nothing(project, scheduler):

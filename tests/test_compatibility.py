@@ -59,11 +59,13 @@ def test_profiles_of_version_1():
     assert "nvfp4" in gl.device(V1 / "profile.yaml").recipes
 
 
-def test_a_manifest_of_version_1_is_reproduced(tmp_path, capsys):
+def test_a_manifest_of_version_1_is_reproduced(tmp_path, capsys, in_process):
+    """With its tables beside it, since a scaled error's last bit may depend on the BLAS."""
     shutil.copy(V1 / "manifest.json", tmp_path)
+    shutil.copytree(V1.with_name("v1-tables"), tmp_path / "tables")
     flags = [f"--from={tmp_path}", f"--out={tmp_path}/again", f"--project={ROOT}"]
-    assert main(["report", *flags]) in (0, 1)  # a float64 norm's last bit may depend on the CPU
-    assert "reproduced" in capsys.readouterr().out
+    assert main(["report", *flags]) == 0
+    assert "\nreproduced: every table" in capsys.readouterr().out
     old, new = (
         json.loads(file.read_text("utf-8"))
         for file in (V1 / "manifest.json", tmp_path / "again/h100/manifest.json")

@@ -6,17 +6,17 @@ import subprocess
 import sys
 
 import nbformat
-import numpy as np
 import pandas as pd
 import pytest
 
 import gemmlab as gl
-from gemmlab import notebook as nb
 from gemmlab.analysis.upstream import clml, integer_weights, pytorch
 from gemmlab.hardware.record import record
 from gemmlab.hardware.recording import Recording, write_recording
 from gemmlab.notebook import outputs
+from gemmlab.report.notebooks import read_notebook
 
+from in_process import run_cells
 from support import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -50,17 +50,30 @@ def test_nbval_fails_when_one_number_of_a_table_changes(tmp_path):
 
 
 def run_here(path, parameters, monkeypatch):
-    """What the notebook shows, run in this process."""
-    shown, namespace = [], {}
-    monkeypatch.setattr(
-        outputs, "display", lambda data, metadata, raw: shown.append((data, metadata))
-    )
-    for cell in nbformat.read(path, 4).cells:
-        if cell.cell_type == "code":
-            exec(cell.source, namespace)
-            if "parameters" in cell.metadata.get("tags", ()):
-                namespace.update(parameters)
-    return shown
+    """What the notebook shows, run in this process. It must give no warning."""
+    shown = [
+        o for c in run_cells(read_notebook(path), parameters).cells for o in c.get("outputs", ())
+    ]
+    assert [output.text for output in shown if "RuntimeWarning" in output.get("text", "")] == []
+    return [(output.data, output.metadata) for output in shown if "data" in output]
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [("amax", ["e4m3"]), ("fp8_scaling", "e4m3"), ("tf32", "TF32"), ("split_k", ["bf16"])],
+)
+def test_formats_may_be_spelt_in_any_way(name, formats, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    settings = SMALL | {"formats": formats, "seeds": [0]}
+    shown = run_here(ROOT / "notebooks" / f"{name}.ipynb", settings, monkeypatch)
+    assert shown[0][0][outputs.MIME]["kind"] == "finding"
+
+
+def test_one_output_is_no_evidence_of_a_bias(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    settings = SMALL | {"formats": "fp16", "size": 1, "seeds": [0]}
+    shown = run_here(ROOT / "notebooks" / "input_families.ipynb", settings, monkeypatch)
+    assert "too few" in shown[0][0]["text/markdown"]
 
 
 @pytest.mark.parametrize("compared", [["v100", "adreno"], ["kunlun", "mi300", "mi300-rocm6.0"]])
@@ -135,48 +148,3 @@ def test_prose_and_tables_stay_whole_on_other_devices(path, settings, monkeypatc
     if path.stem not in BESIDE_OTHER_DEVICES:
         assert not re.search("mi300|Instinct MI300", prose), prose
     assert ("measured" in prose) <= ("live" in settings)
-
-
-@pytest.mark.parametrize(
-    ("value", "text"),
-    [
-        (4.249e-7, "4.2×10⁻⁷"),
-        (-0.0996, "−0.10"),
-        (783.0, "780"),
-        (9999.0, "1.0×10⁴"),
-        (np.int64(65536), "65,536"),
-        (np.nan, "–"),
-    ],
-)
-def test_numbers_in_prose(value, text):
-    assert nb.number(value) == text
-
-
-def test_a_share_that_is_not_all_never_reads_as_100_percent():
-    assert nb.percent(6.42e-6) == "0.00064%"
-    assert [nb.percent(x) for x in (0.9996, 1, 1.004)] == ["99.96%", "100%", "100.4%"]
-
-
-RUNS = pd.DataFrame({"format": ["a", "a", "b"], "K": [1, 2, 1], "error": [1.0, 3.0, 5.0]})
-
-
-@pytest.mark.parametrize(
-    ("frame", "csv"),
-    [
-        (RUNS[RUNS.K == 1], "format,K,error a,1,1.0 b,1,5.0"),
-        (RUNS.groupby("format").error.mean(), "format,error a,2.0 b,5.0"),
-        (RUNS.pivot(index="format", columns="K", values="error"), "format,1,2 a,1.0,3.0 b,5.0,"),
-        (RUNS.groupby("K").agg({"error": ["min"]}), "K,error_min 1,1.0 2,3.0"),
-        (RUNS[["K"]].describe()[:1], "index,K count,3.0"),
-        (RUNS.set_index("K", drop=False)[["K"]], "K 1 2 1"),
-        (pd.DataFrame({"=1+1": ["@x"], 0: ["y"]}), "'=1+1,0 '@x,y"),
-    ],
-)
-def test_a_table_keeps_what_its_index_and_headings_say(frame, csv, monkeypatch):
-    shown = []
-    monkeypatch.setattr(outputs, "display", lambda _, metadata, raw: shown.append(metadata))
-    nb.table(frame, "t", "A table")
-    nb.data(frame, "t")
-    table, _, data = (metadata["gemmlab"] for metadata in shown)
-    assert table["csv"].split() == data["csv"].split() == csv.split()
-    assert len(table["header"]) == csv.split()[0].count(",") + 1

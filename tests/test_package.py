@@ -51,7 +51,7 @@ def test_a_read_only_install_of_the_wheel_makes_a_report_and_caches_its_kernels(
 
 
 def test_init_copies_the_project_and_a_plain_notebook_joins_the_report(
-    tmp_path, monkeypatch, capsys
+    tmp_path, monkeypatch, capsys, in_process
 ):
     folder = tmp_path / "mon étude"
     assert main(["init", str(folder)]) == 0

@@ -6,39 +6,30 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pandas as pd
+import psutil
 import pytest
 from pypdf import PdfReader
 
 import gemmlab as gl
 from gemmlab.cli import main
-from gemmlab.report.folder import replacing
+from gemmlab.report.environment import usable_cores
 
-from projects import arguments, pdf_text, snapshot, write_notebook
+from projects import arguments, eventually, pdf_text, snapshot, write_notebook
 from support import ROOT
 
 AWKWARD = r"#1 $x$ @me _a_ <b> \c *d*"
 
 
-@pytest.fixture
-def earlier(project):
-    folder = project / "out" / "h100"
-    folder.mkdir(parents=True)
-    for name in ("report.pdf", "manifest.json", "notes.txt"):
-        (folder / name).write_text("earlier")
-    return folder
-
-
 def test_the_quick_report_by_make(tmp_path):
     out = tmp_path / "it's $(a) b"
-    if not (ROOT / ".venv" / ".ready").exists():
+    if not (ROOT / ".venv" / ".ready-report").exists():
         pytest.skip("needs the environment that `make setup` creates")
     command = [
         "make",
         "-o",
-        ".venv/.ready",
+        ".venv/.ready-report",
         "report",
         "DEVICE=MI300X",
         "PRESET=quick",
@@ -74,7 +65,7 @@ def test_the_quick_report_by_make(tmp_path):
     assert cases.outputs[cases["shape"] == "10000×10000×10000"].str.endswith("sample").all()
 
 
-def test_users_text_stays_text_and_a_rerun_gives_the_same_bytes(project, earlier):
+def test_users_text_stays_text_and_a_rerun_gives_the_same_bytes(project, earlier, in_process):
     write_notebook(
         project / "notebooks" / "mine.ipynb",
         "Mine",
@@ -101,7 +92,7 @@ def test_users_text_stays_text_and_a_rerun_gives_the_same_bytes(project, earlier
     assert (earlier / "report.pdf").read_bytes() == first
 
 
-def test_a_live_report_has_its_own_folder_and_names_the_hardware(project):
+def test_a_live_report_has_its_own_folder_and_names_the_hardware(project, in_process):
     assert main(arguments(project, "--live=cpu")) == 0
     title_page = pdf_text(project / "out" / "h100-live")[0]
     assert f"Measured on {gl.live_device('cpu').title}" in title_page
@@ -127,27 +118,31 @@ def test_a_failure_names_the_cell_and_leaves_the_last_report(project, earlier, c
     assert {path.name for path in earlier.parent.iterdir() if path.is_dir()} <= {"h100", ".cache"}
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_does_the_same(project, earlier, stop):
-    started = project / "started"
-    code = f"import pathlib, time\npathlib.Path({str(started)!r}).touch()\ntime.sleep(100)"
-    write_notebook(project / "notebooks" / "mine.ipynb", "Mine", code, "pass")
+@pytest.mark.parametrize(
+    ("stop", "running"), [(signal.SIGINT, ["method", "mine"]), (signal.SIGTERM, ["method"])]
+)
+def test_an_interrupt_does_the_same_and_ends_every_kernel(project, earlier, stop, running):
+    if len(running) > usable_cores():
+        pytest.skip("needs two cores")
+    files = [project / f"{name}.pid" for name in running]
+    for file in files:
+        code = f"import os, time\nprint(os.getpid(), file=open({str(file)!r}, 'w'), flush=True)"
+        code += "\ntime.sleep(100)"
+        write_notebook(project / "notebooks" / f"{file.stem}.ipynb", "Slow", code, "pass")
     before = snapshot(earlier)
     run = subprocess.Popen(
-        # With several running, the message may name any of them.
-        [sys.executable, "-m", "gemmlab", *arguments(project, "--jobs=1")],
+        [sys.executable, "-m", "gemmlab", *arguments(project, f"--jobs={len(running)}")],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    deadline = time.monotonic() + 90
-    while not started.exists() and run.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.1)
+    assert eventually(lambda: all(file.exists() and file.read_text() for file in files))
     os.killpg(run.pid, stop)
     message = run.communicate(timeout=60)[1]
-    assert run.returncode == 130
-    assert "interrupted in mine.ipynb, cell 3" in message and "Traceback" not in message
+    assert run.returncode == 130 and "Traceback" not in message
+    assert all(f"in {name}.ipynb, cell 3" in message for name in running), message
+    assert not any(psutil.pid_exists(int(file.read_text())) for file in files)
     assert snapshot(earlier) == before
 
 
@@ -164,27 +159,6 @@ def test_a_full_disk_does_the_same(project, earlier, room):
     )
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "cannot write" in done.stderr and snapshot(earlier) == before
-
-
-def test_a_second_run_into_one_folder_is_refused(project, earlier, capsys):
-    with pytest.raises(KeyError), replacing(earlier):  # noqa: PT012
-        assert main(arguments(project)) == 1
-        raise KeyError
-    assert "another run is writing" in capsys.readouterr().err
-    assert (earlier / "report.pdf").read_text() == "earlier"
-
-
-def test_a_run_killed_between_the_two_renames_is_undone_by_the_next(earlier):
-    earlier.rename(earlier.with_name(".h100.old"))
-    with pytest.raises(KeyError), replacing(earlier):
-        raise KeyError
-    assert (earlier / "report.pdf").read_text() == "earlier"
-
-
-def test_a_folder_that_is_not_a_report_is_never_replaced(project, earlier):
-    (earlier / "manifest.json").unlink()
-    assert main(arguments(project)) == 2
-    assert (earlier / "report.pdf").read_text() == "earlier"
 
 
 @pytest.mark.parametrize(
@@ -210,7 +184,7 @@ def test_bad_input_is_one_line_before_anything_runs(project, capsys, option, mes
     assert printed.out == "" and not (project / "out").exists()
 
 
-def test_a_markdown_image_is_left_out_with_a_warning(project, capsys):
+def test_a_markdown_image_is_left_out_with_a_warning(project, capsys, in_process):
     code = "import gemmlab as gl; gl.notebook.text('![Our lab](lab.png)')"
     write_notebook(project / "notebooks/mine.ipynb", "Mine", code)
     assert main(arguments(project)) == 0

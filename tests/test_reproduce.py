@@ -18,7 +18,7 @@ gl.notebook.table(frame, "sums", "Sums", machine_dependent=["cpu"])"""
 
 
 def test_a_published_report_is_reproduced_elsewhere_or_the_difference_is_named(
-    project, tmp_path, capsys
+    project, tmp_path, capsys, in_process
 ):
     write_notebook(project / "notebooks/tensors.ipynb", "Mine", CODE, takes=["tensors", "size"])
     (private := tmp_path / "author").mkdir()
@@ -52,12 +52,15 @@ def test_a_published_report_is_reproduced_elsewhere_or_the_difference_is_named(
     )
     said = again(0)
     assert "the same to 9 digits" in said and "the notebook tensors differs" in said
+    (published / "tables").rename(published / "hidden")
+    assert "not confirmed: 1 of the tables have other bytes" in again(1)
+    (published / "hidden").rename(published / "tables")
     np.save(published / "w.npy", np.ones((8, 8)))
     said = again(1)
     assert "differs: tables/sums.csv (in sum)" in said and "the input w.npy differs" in said
 
 
-def test_inputs_of_one_name_are_told_apart_by_their_folders(project, tmp_path, capsys):
+def test_inputs_of_one_name_are_told_apart_by_their_folders(project, tmp_path, capsys, in_process):
     for role in "xw":
         (tmp_path / role).mkdir()
         np.savez(tmp_path / role / "t.npz", **{role: np.eye(8)})
@@ -92,3 +95,16 @@ def test_a_bad_manifest_is_one_line(tmp_path, capsys, content, message):
     assert main(["report", f"--from={tmp_path}"]) == 2
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
+
+
+def test_equal_hashes_are_enough_whatever_else_an_entry_says(project, tmp_path, capsys, in_process):
+    code = "import gemmlab as gl, pandas as pd\n"
+    code += "gl.notebook.data(pd.DataFrame({'cpu': [1]}), 't', machine_dependent='cpu')"
+    write_notebook(project / "notebooks/mine.ipynb", "Mine", code)
+    assert main(arguments(project)) == 0
+    record = json.loads((project / "out/h100/manifest.json").read_text())
+    assert record["outputs"]["tables/t.csv"].pop("machine_dependent") == ["cpu"]
+    (tmp_path / "manifest.json").write_text(json.dumps(record))
+    flags = [f"--from={tmp_path}", f"--project={project}", f"--out={tmp_path}/again"]
+    assert main(["report", *flags]) == 0
+    assert "\nreproduced: every file" in capsys.readouterr().out

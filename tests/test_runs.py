@@ -47,7 +47,7 @@ def test_a_study_is_reused_only_while_all_that_it_depends_on_is_unchanged(
     write_notebook(notebook, "Mine", "2", takes=["tensors", "size"])
     assert rerun() == {"mine"}
     (project / "params/presets/standard.yaml").write_text("size: 7\nlength: 9")
-    entry = project / "out/.cache/mine/method"
+    (entry,) = project.glob("out/.cache/mine/method.*")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert rerun() == {"mine", "method"}
     profile.write_text(profile.read_text() + "\nvary: {alignment_bits: 16}")
@@ -58,10 +58,10 @@ def test_a_study_is_reused_only_while_all_that_it_depends_on_is_unchanged(
     assert rerun() == everything
 
 
-def test_a_study_whose_profile_changed_under_it_is_not_kept(project, capsys):
+def test_a_study_whose_profile_changed_under_it_is_not_kept(project, capsys, in_process):
     (profile := project / "p.yaml").write_text(text := "base: h100\nname: mine\ntitle: Mine")
     code = "import os\nif not os.path.exists('seen'):\n    os.mkdir('seen')\n"
-    code += "    print('\\nvary: {alignment_bits: 9}', file=open(device, 'a'), flush=True)"
+    code += "    with open(device, 'a') as f: print('\\nvary: {alignment_bits: 9}', file=f)"
     write_notebook(project / "notebooks/mine.ipynb", "Mine", code)
     assert main(arguments(project, f"--device={profile}", "--jobs=1")) == 1
     assert "p.yaml changed while the studies ran" in capsys.readouterr().err
@@ -70,7 +70,9 @@ def test_a_study_whose_profile_changed_under_it_is_not_kept(project, capsys):
     assert "mine" in ran(capsys)
 
 
-def test_a_failed_run_resumes_and_a_finished_live_one_is_measured_again(project, capsys):
+def test_a_failed_run_resumes_and_a_finished_live_one_is_measured_again(
+    project, capsys, in_process
+):
     notebook = project / "notebooks" / "mine.ipynb"
     write_notebook(notebook, "Mine", "1 / 0")
     assert main(arguments(project, "--live=cpu", "--jobs=1")) == 1
@@ -96,7 +98,7 @@ while not os.path.exists("{other}.started"):
     assert (project / "notebooks/mine.started").read_text() == 2 * str(usable_cores() // 2)
 
 
-def test_several_devices_get_a_report_each_and_one_comparison(project):
+def test_several_devices_get_a_report_each_and_one_comparison(project, in_process):
     (project / "notebooks/comparison.ipynb").write_bytes(
         (ROOT / "notebooks/comparison.ipynb").read_bytes()
     )

@@ -1,6 +1,7 @@
 """What the tables of studies and analyses have in common."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,7 @@ from gemmlab.backends.problem import Plan
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError, RefusedError
 from gemmlab.evidence import weakest
-from gemmlab.formats.records import get_format
+from gemmlab.formats.records import fp8_pair, get_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
 
 AnyDevice = Device | LiveDevice
@@ -32,12 +33,42 @@ def format_names(formats: Sequence[str] | str | None, devices: list[AnyDevice]) 
     return [get_format(name).name for name in (devices[0].formats if chosen is None else chosen)]
 
 
+def device_formats(formats: Sequence[str] | str | None, device: AnyDevice) -> list[str]:
+    """The full names of these formats of a device; None means all. e4m3 and e5m2 are its own."""
+    chosen = []
+    for name in format_names(formats, [device]):
+        for pair in (fp8_pair(False), fp8_pair(True)):
+            if name in pair and name not in device.formats:
+                own = device.fp8_formats[pair.index(name)]
+                name = own if own in device.formats else name
+        if name not in device.formats:
+            raise InputError(
+                f"formats: {device.name} has no unit for {name}. "
+                f"Choose from {', '.join(device.formats)}"
+            )
+        chosen.append(name)
+    return list(dict.fromkeys(chosen))
+
+
 def whole_numbers(values: Any, name: str, least: int = 1) -> list[int]:
     """One whole number or several, as a list."""
     listed = list(values) if isinstance(values, Iterable) else [values]
     if not all(isinstance(value, Integral) and int(value) >= least for value in listed):
         raise InputError(f"{name} must be whole numbers from {least} up, not {values!r}")
     return [int(value) for value in listed]
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    listed = whole_numbers(value, name, least)
+    if len(listed) != 1:
+        raise InputError(f"{name} must be one whole number, not {value!r}")
+    return listed[0]
+
+
+def as_list(values: Any) -> list[Any]:
+    """Several values, or a lone one such as a name, as a list."""
+    is_lone = isinstance(values, str | Mapping | os.PathLike) or not isinstance(values, Iterable)
+    return [values] if is_lone else list(values)
 
 
 def label(device: AnyDevice) -> str:
@@ -77,7 +108,10 @@ class Rows:
         try:
             yield
         except (RefusedError, NotModelledError):
-            self._not_run[label(device), what] = None
+            self.leave_out(device, what)
+
+    def leave_out(self, device: AnyDevice, what: str) -> None:
+        self._not_run[label(device), what] = None
 
     def table(self) -> pd.DataFrame:
         table = pd.DataFrame(self._rows)

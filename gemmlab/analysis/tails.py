@@ -30,9 +30,9 @@ class Tail:
             largest = float(positive.max(initial=0))
             return cls(largest, math.log(sample.size + 2), 1.0, 0.0, largest, False)
         depth = math.log(sample.size / (count + 0.5))
-        depths = np.log(sample.size / (np.arange(count) + 0.5))
-        index = float(np.log(positive[:count] / positive[count]).mean())
-        power = index / float(np.log(depths / depth).mean())
+        depths = _log(sample.size / (np.arange(count) + 0.5))
+        index = float(_log(positive[:count] / positive[count]).mean())
+        power = index / float(_log(depths / depth).mean())
         return cls(float(positive[count]), depth, power, index, float(positive[0]), is_pareto)
 
     def quantile(self, probability: float) -> float:
@@ -53,3 +53,8 @@ class Tail:
         if self.is_pareto:
             return math.exp(min(-self.depth - excess / self.index, 0))
         return math.exp(-self.depth * math.exp(min(excess / self.power, 50)))
+
+
+def _log(values: np.ndarray) -> np.ndarray:
+    """The last bit of NumPy's own depends on the CPU's vector instructions."""
+    return np.array([math.log(value) for value in values])

@@ -87,7 +87,8 @@ def _reproduce(arguments: argparse.Namespace) -> int:
         if getattr(arguments, flag):
             raise InputError(f"the manifest sets all the parameters: leave --{flag} out")
     from gemmlab.report.build import build_reports
-    from gemmlab.report.reproduce import plan_again, read_manifest, verdict
+    from gemmlab.report.manifest import read_manifest
+    from gemmlab.report.reproduce import plan_again, verdict
     from gemmlab.report.runners import open_runner
 
     path = arguments.manifest.expanduser()

@@ -1,10 +1,11 @@
 """What a study notebook calls to show findings, tables and figures, on screen and in the report."""
 
 from gemmlab.notebook.outputs import data, figure, finding, not_run, skip, table, text
-from gemmlab.notebook.targets import targets
+from gemmlab.notebook.targets import chosen_formats, targets
 from gemmlab.notebook.wording import join, literal, number, percent, span
 
 __all__ = [
+    "chosen_formats",
     "data",
     "figure",
     "finding",

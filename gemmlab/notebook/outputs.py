@@ -8,19 +8,18 @@ at full precision, the formatted cells, the figure as PDF.
 import base64
 import html
 import io
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import pandas as pd
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from gemmlab.errors import InputError
-from gemmlab.evidence import MEASURED
-from gemmlab.notebook.wording import join, literal, number
+from gemmlab.errors import InputError, require_columns, unknown_name, warn
+from gemmlab.notebook.captions import evidence_rows, state_evidence
+from gemmlab.notebook.frames import cell_writer, compared_numbers, flat, heading, to_csv
+from gemmlab.notebook.wording import join, literal
 from gemmlab.plots.style import styled
 
 MIME = "application/vnd.gemmlab+json"
@@ -59,14 +58,11 @@ def data(frame: pd.DataFrame, name: str, *, machine_dependent: Sequence[str] = (
 
     Neither nbval nor `report --from` compares the `machine_dependent` columns.
     """
-    frame = _flat(frame)
+    frame = flat(frame)
     note = f"{len(frame)} rows, saved with the report as tables/{name}.csv"
-    payload = {
-        "name": _checked(name),
-        "csv": _csv(frame),
-        "machine_dependent": list(machine_dependent),
-    }
-    _show("data", {"text/plain": note}, payload, _numbers(frame, machine_dependent))
+    payload = _attachment(frame, name, machine_dependent)
+    numbers = compared_numbers(frame, payload["machine_dependent"])
+    _show("data", {"text/plain": note}, payload, numbers)
 
 
 def table(
@@ -75,7 +71,7 @@ def table(
     caption: str,
     *,
     columns: Mapping[str, Column] | None = None,
-    evidence: pd.DataFrame | None = None,
+    evidence: pd.DataFrame | str | None = None,
     machine_dependent: Sequence[str] = (),
 ) -> None:
     """A numbered table, also saved whole as tables/NAME.csv.
@@ -83,30 +79,35 @@ def table(
     `columns` maps those to print to a heading, or to a heading and a function that writes a value.
     `evidence` is the study's table that the numbers came from; the caption gets its labels.
     """
-    frame = _flat(frame)
-    shown: dict[str, Column] = {_heading(key): spec for key, spec in (columns or {}).items()}
-    shown = shown or {str(column): str(column).replace("_", " ") for column in frame}
-    numbers, saved = _numbers(frame, machine_dependent), _csv(frame)
-    sections = []
-    if "device" in shown and evidence is not None:
+    frame = flat(frame)
+    payload = _attachment(frame, name, machine_dependent)
+    numbers = compared_numbers(frame, payload["machine_dependent"])
+    shown: dict[str, Column] = {heading(key): spec for key, spec in (columns or {}).items()}
+    require_columns(frame, shown)
+    shown = shown or {column: column.replace("_", " ") for column in frame}
+
+    source, sections = evidence_rows(evidence, frame), []
+    devices = set(frame.get("device", ()))
+    if source is not None and devices and devices <= set(source.get("device", ())):
+        source = source[source["device"].isin(devices) | source["device"].isna()]
+    statement = state_evidence(source, f"the table {name}")
+    if "device" in shown and len(shown) > 1 and devices <= set(statement.devices):
         # The evidence line names a lone device, and several get a heading each.
         del shown["device"]
-        evidence = evidence[evidence["device"].isin(frame["device"])]
-        if frame["device"].nunique() > 1:
+        if len(devices) > 1:
             frame = pd.concat(part for _, part in frame.groupby("device", sort=False))
             sections = list(frame["device"])
-    specs = [(spec, _cell) if isinstance(spec, str) else spec for spec in shown.values()]
-    header = [heading for heading, _ in specs]
-    cells = [
-        [write(value) for value in frame[c]] for c, (_, write) in zip(shown, specs, strict=True)
-    ]
+
+    header, cells = [], []
+    for column, spec in shown.items():
+        title, write = (spec, cell_writer(frame[column])) if isinstance(spec, str) else spec
+        header.append(title)
+        cells.append([str(write(value)) for value in frame[column]])
     rows = [list(row) for row in zip(*cells, strict=True)]
-    payload = {
-        "name": _checked(name),
+    payload |= {
         "caption": caption,
-        "evidence": _evidence(evidence),
-        "csv": saved,
-        "machine_dependent": list(machine_dependent),
+        "evidence": statement.text,
+        "devices": statement.devices,
         "sections": sections,
         "header": header,
         "rows": rows,
@@ -115,11 +116,11 @@ def table(
     picture = pd.DataFrame(rows, sections or None, header).to_html(index=bool(sections), border=0)
     bundle = {"text/plain": f"table {name}", "text/html": picture}
     _show("table", bundle, payload, numbers)
-    _caption(caption, payload["evidence"])
+    _caption(caption, statement.text)
 
 
 def figure(
-    drawing: Figure, name: str, caption: str, *, evidence: pd.DataFrame | None = None
+    drawing: Figure, name: str, caption: str, *, evidence: pd.DataFrame | str | None = None
 ) -> None:
     """A numbered vector figure, also saved as figures/NAME.pdf."""
 
@@ -129,15 +130,25 @@ def figure(
             drawing.savefig(stream, format=kind, **options)
         return base64.b64encode(stream.getvalue()).decode()
 
+    statement = state_evidence(evidence_rows(evidence), f"the figure {name}")
     payload = {
         "name": _checked(name),
         "caption": caption,
-        "evidence": _evidence(evidence),
+        "evidence": statement.text,
+        "devices": statement.devices,
         "pdf": encoded("pdf", metadata={"CreationDate": None}),
     }
     drawing.set_layout_engine("none")  # the PDF's layout serves the PNG too
     _show("figure", {"text/plain": f"figure {name}", "image/png": encoded("png", dpi=110)}, payload)
-    _caption(caption, payload["evidence"])
+    _caption(caption, statement.text)
+
+
+def _attachment(frame: pd.DataFrame, name: str, machine_dependent: Sequence[str]) -> dict[str, Any]:
+    local = [machine_dependent] if isinstance(machine_dependent, str) else list(machine_dependent)
+    for column in local:
+        if column not in frame:
+            warn(f"machine_dependent is not used for an {unknown_name('column', column, frame)}")
+    return {"name": _checked(name), "csv": to_csv(frame), "machine_dependent": local}
 
 
 def _show(kind: str, bundle: dict[str, str], payload: dict[str, Any], numbers: Any = None) -> None:
@@ -155,83 +166,3 @@ def _checked(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise InputError(f"{name!r} names a file: use letters, digits, '-' and '_' only")
     return name
-
-
-def _cell(value: Any) -> str:
-    return number(value) if isinstance(value, Real) and not isinstance(value, bool) else str(value)  # type: ignore
-
-
-def _heading(label: Any) -> str:
-    return "_".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
-
-
-def _flat(frame: pd.DataFrame) -> pd.DataFrame:
-    """With one row of text headings, and the index as columns unless it only numbers the rows."""
-    flat = pd.DataFrame(frame)  # a Series is one column
-    flat = flat.set_axis(list(map(_heading, flat.columns)), axis=1)
-    if any(flat.index.names) or not pd.api.types.is_integer_dtype(flat.index):
-        levels = flat.index.to_frame(index=False)
-        levels.columns = pd.Index(
-            [str(name or f"index{i or ''}") for i, name in enumerate(flat.index.names)]
-        )
-        new = levels.drop(columns=flat.columns, errors="ignore")
-        flat = pd.concat([new, flat.reset_index(drop=True)], axis=1)
-    if flat.columns.has_duplicates:
-        raise InputError(
-            f"the table has two columns {flat.columns[flat.columns.duplicated()][0]!r}"
-        )
-    return flat
-
-
-def _csv(frame: pd.DataFrame) -> str:
-    def as_text(value: Any) -> Any:
-        """A spreadsheet would run a text that starts like a formula."""
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
-        )
-
-    text_columns = frame.select_dtypes(exclude="number").columns
-    safe = frame.copy()
-    for column in text_columns:
-        safe[column] = frame[column].map(as_text)
-    return safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n")
-
-
-def _numbers(frame: pd.DataFrame, leave_out: Sequence[str]) -> dict[str, str]:
-    """Eight digits hide the last bits of float64 sums, which differ between processors."""
-
-    def written(value: Any) -> str:
-        return f"{value:.8g}" if isinstance(value, float) and math.isfinite(value) else str(value)
-
-    return {str(c): "|".join(map(written, frame[c])) for c in frame if c not in leave_out}
-
-
-def _evidence(frame: pd.DataFrame | None) -> str:
-    if frame is None or frame.empty:
-        return ""
-    if "unit_evidence" not in frame:
-        return "Evidence: exact arithmetic; no device takes part."
-    parts: dict[str, list[str]] = {}  # the devices that share each text
-    for device, rows in frame[frame["unit_evidence"] != ""].groupby("device", sort=False):
-        if (rows["unit_evidence"] == MEASURED).all():
-            parts.setdefault("every stage measured.", []).append(device)
-            continue
-        by_label = rows.groupby("unit_evidence", sort=False)["format"]
-        if rows.groupby("format")["unit_evidence"].nunique().max() > 1:
-            units = f"{join(rows['unit_evidence'], 'or')}, as the saved rows say"
-        elif len(by_label) > 1:
-            units = ", ".join(f"{label} ({join(names)})" for label, names in by_label)
-        else:
-            units = rows["unit_evidence"].iloc[0]
-        library = join(rows["library_evidence"], "or")
-        said = f"unit: {units}; schedule and epilogue: {library}."
-        parts.setdefault(said, []).append(device)
-    sentences = (f"{_named_together(devices)}: {said}" for said, devices in parts.items())
-    return f"Evidence for {' For '.join(sentences)}"
-
-
-def _named_together(devices: list[str]) -> str:
-    suffix = " (emulated)"
-    if all(device.endswith(suffix) for device in devices):
-        return join(device.removesuffix(suffix) for device in devices) + suffix
-    return join(devices)

@@ -1,8 +1,12 @@
-"""The devices that a notebook runs on."""
+"""The devices and the formats that a notebook runs on."""
 
+from collections.abc import Sequence
+
+from gemmlab.analysis.rows import device_formats
 from gemmlab.backends.live_device import LiveDevice, live_device
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
+from gemmlab.ops.dispatch import DeviceLike, resolve
 
 
 def targets(
@@ -20,3 +24,16 @@ def targets(
 
         emulated = with_evidence(emulated, recording)
     return [emulated, *real]
+
+
+def chosen_formats(formats: Sequence[str] | str | None, device: DeviceLike) -> list[str]:
+    """The full names of the formats that a notebook's `formats` parameter picks on a device.
+
+    Parameters
+    ----------
+    formats : str, list of str or None
+        Names in any spelling. "e4m3" and "e5m2" mean the device's own, and None means all.
+    device : str or device
+        A format that it lacks is an error.
+    """
+    return device_formats(formats, resolve(device))

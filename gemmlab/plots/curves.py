@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from gemmlab.errors import warn
 from gemmlab.plots import style
 
 _BOUNDS: dict[str, dict[str, Any]] = {
@@ -34,8 +35,13 @@ def curves(
     Rows that share a point, such as seeds, show as their median in a band from least to greatest.
     A logarithmic axis leaves zeros out. Rows without an x show as level lines.
     """
+    table = style.rows_to_draw(table, [x, y, *(_BOUNDS if bounds else ())], [line, panel])
+    if log_x and (count := int((table[x] <= 0).sum())):
+        warn(f"a logarithmic axis cannot show {count} rows with {x} <= 0: set log_x=False")
+    if log_y:
+        style.warn_of_negatives(table, y, "set log_y=False")
     series = [name for name, _ in style.groups(table, line)]
-    devices = [name for name, _ in style.groups(table, "device")]
+    devices = [name for name, _ in style.device_groups(table, line, panel)]
     parts = style.groups(table, panel)
     with style.styled():
         figure, axes = style.panels(
@@ -51,12 +57,12 @@ def curves(
                 xscale="log" if log_x else "linear",
                 yscale="log" if log_y else "linear",
             )
-            for device, of_device in style.groups(part, "device"):
+            for device, of_device in style.device_groups(part, line, panel):
                 for name, rows in style.groups(of_device, line):
                     _curve(
                         ax, rows, x, y, style.series_look(series.index(name), devices.index(device))
                     )
-            if log_y and not (part[y] > 0).any():
+            if log_y and (part[y] == 0).all():
                 ax.text(0.5, 0.08, "no error", transform=ax.transAxes, ha="center")
             for column, look in _BOUNDS.items() if bounds else ():
                 bound = part.groupby(x)[column].max()
@@ -65,7 +71,7 @@ def curves(
             if log_y:
                 ax.yaxis.set_major_locator(LogLocator(numticks=6))
         if log_x:
-            _mark_x(axes[0], table[x].dropna().unique())
+            _mark_x(axes[0], table[x][table[x] > 0].unique())
         figure.supxlabel(style.axis_label(x))
         figure.supylabel(style.axis_label(y))
         extra = [Line2D([], [], linewidth=0.8, **look) for look in _BOUNDS.values() if bounds]
@@ -74,8 +80,9 @@ def curves(
 
 
 def _curve(ax: Axes, rows: pd.DataFrame, x: str, y: str, look: dict) -> None:
-    if rows[x].isna().all():
-        ax.axhline(rows[y].median(), color=look["color"], linestyle=look["linestyle"])
+    if (level := rows[x].isna()).any():
+        ax.axhline(rows[y][level].median(), color=look["color"], linestyle=look["linestyle"])
+    if level.all():
         return
     points = rows.groupby(x)[y].agg(["median", "min", "max"])
     if ax.get_yscale() == "log":

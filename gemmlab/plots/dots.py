@@ -25,9 +25,12 @@ def dots(
     Rows that share a dot, such as seeds, show as their median on a bar from least to greatest.
     A logarithmic axis leaves zeros out.
     """
+    table = style.rows_to_draw(table, [x], [row, colour, panel])
+    if log:
+        style.warn_of_negatives(table, x, "set log=False")
     names = [name for name, _ in style.groups(table, row)]
     series = [name for name, _ in style.groups(table, colour)]
-    devices = [name for name, _ in style.groups(table, "device")]
+    devices = [name for name, _ in style.device_groups(table, row, colour, panel)]
     parts = style.groups(table, panel)
     lanes = len(series) * len(devices)
     lines = max((name.count("\n") + 1 for name in names), default=1)
@@ -44,10 +47,10 @@ def dots(
                 ax.axhspan(stripe - 0.5, stripe + 0.5, color="#f4f4f4", lw=0, zorder=0)
             for mark in marks:
                 ax.axvline(mark, color="k", linewidth=0.7)
-            for device, of_device in style.groups(part, "device"):
+            for device, of_device in style.device_groups(part, row, colour, panel):
                 for name, rows in style.groups(of_device, colour):
                     i, j = series.index(name), devices.index(device)
-                    points = rows.groupby(rows[row].astype(str))[x].agg(["median", "min", "max"])
+                    points = rows.groupby(rows[row].map(str))[x].agg(["median", "min", "max"])
                     points = points.where(np.isfinite(points) & ((points > 0) | (not log)))
                     shift = 0.8 * ((i * len(devices) + j + 0.5) / lanes - 0.5)
                     levels = np.array([names.index(label) + shift for label in points.index])

@@ -1,7 +1,7 @@
 """The one look of every figure."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, require_columns, warn
 
 PAGE_WIDTH = 6.3  # inches of text on the report's page
 
@@ -71,18 +71,42 @@ def axis_label(column: str) -> str:
     return AXIS_LABELS.get(column, literal(column.replace("_", " ")))
 
 
+def rows_to_draw(
+    table: pd.DataFrame, numbers: Sequence[str], groupings: Sequence[str | None]
+) -> pd.DataFrame:
+    """The table with its named index as columns, once it is known to have all of these columns."""
+    table = pd.DataFrame(table)
+    table = table.reset_index([name for name in table.index.names if name and name not in table])
+    if table.empty:
+        raise InputError("the table has no rows to draw")
+    require_columns(table, [*numbers, *groupings])
+    try:
+        return table.astype(dict.fromkeys(numbers, float)).reset_index(drop=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{' and '.join(numbers)} must hold numbers: {error}") from None
+
+
+def warn_of_negatives(table: pd.DataFrame, column: str, remedy: str) -> None:
+    """For a column on a logarithmic axis."""
+    if count := int((table[column] < 0).sum()):
+        warn(f"a logarithmic axis cannot show the {count} negative values of {column}: {remedy}")
+
+
 def groups(table: pd.DataFrame, column: str | None) -> list[tuple[str, pd.DataFrame]]:
     """The table cut by a column's values, in order of appearance; whole if there is no column."""
-    if column is None or column not in table:
+    if column is None:
         return [("", table)]
-    return [(str(value), part) for value, part in table.groupby(column, sort=False)]
+    return list(table.groupby(table[column].map(str).astype(str), sort=False))
+
+
+def device_groups(table: pd.DataFrame, *others: str | None) -> list[tuple[str, pd.DataFrame]]:
+    """The table cut by device, unless it has none, or one of the `others` already cuts it so."""
+    return groups(table, "device" if "device" in table and "device" not in others else None)
 
 
 def panels(
     count: int, height: float, most_across: int, **sharing: bool
 ) -> tuple[Figure, list[Axes]]:
-    if count == 0:
-        raise InputError("the table has no rows to draw")
     down = math.ceil(count / most_across)
     across = math.ceil(count / down)
     figure = Figure(figsize=(PAGE_WIDTH, height * down + 0.7), layout="constrained")

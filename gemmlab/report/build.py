@@ -14,13 +14,14 @@ from gemmlab.files.text import read_text
 from gemmlab.report import manifest
 from gemmlab.report.cache import Cache
 from gemmlab.report.chapters import read_chapter
-from gemmlab.report.folder import replacing
+from gemmlab.report.folder import replacing, require_replaceable
 from gemmlab.report.job import APPENDICES, Job
 from gemmlab.report.notebooks import Interrupted
 from gemmlab.report.runners import Runner
 from gemmlab.report.sources import Sources
 from gemmlab.report.tasks import Done, Task
 from gemmlab.report.typeset import typeset, write_attachments
+from gemmlab.report.unused import other_devices
 
 _PATIENCE = 5  # seconds between looks at what the runner waits for
 
@@ -56,13 +57,14 @@ class _Draft:
         references = read_text(job.references) if job.references.is_file() else ""
         body = [chapter for chapter in chapters if chapter.name not in APPENDICES]
         front = manifest.title_page(job, self.record)
-        warnings = typeset(front, body, chapters[len(body) :], references, folder)
+        warnings = typeset(front, body, chapters[len(body) :], references, job.bibliography, folder)
         self.record["outputs"] = manifest.output_hashes(folder, chapters)
         text = json.dumps(self.record, indent=2, ensure_ascii=False)
-        (folder / "manifest.json").write_text(text + "\n", encoding="utf-8")
+        (folder / manifest.FILE).write_text(text + "\n", encoding="utf-8")
         self.exit.close()
+        warnings += other_devices(job, chapters)
         if job.live:  # "measured" means in this run, so the next one measures again
-            self.cache.clear()
+            self.cache.discard(self.tasks.values())
         for warning in dict.fromkeys([*(w for c in chapters for w in c.warnings), *warnings]):
             print(f"warning: {warning}", file=sys.stderr)
         print(f"wrote {job.folder / 'report.pdf'}", flush=True)
@@ -74,8 +76,13 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
     After a failure no more studies start, and those that are running are kept for the next run.
     """
     for job in jobs:
+        require_replaceable(job.folder)
+    for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
+        print(f"warning: {warning}", file=sys.stderr)
+    for job in jobs:
         live = f", beside {job.live.title} live" if job.live else ""
-        print("their comparison" if job.others else f"{job.device.title}, emulated{live}")
+        subject = f"{job.device.title}, emulated{live}"
+        print("their comparison, emulated, on synthetic inputs" if job.others else subject)
     total, count = sum(len(job.notebooks) for job in jobs), 0
     print(f"preset {jobs[0].preset}: {total} notebooks, {runner.description}", flush=True)
     failures: list[ReportError] = []
@@ -88,7 +95,7 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
                 return
             if is_new:
                 draft.sources.require_unchanged()
-                draft.cache.store(name, draft.keys[name], done)
+                draft.cache.store(draft.tasks[name], draft.keys[name], done)
             count, draft.done[name] = count + 1, done
             whose = f"{draft.job.folder.name} " * (len(jobs) > 1)
             how = f"{done.seconds:.0f} s" if is_new else "reused"
@@ -102,7 +109,7 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
         try:
             for draft in drafts:
                 for name, task in draft.tasks.items():
-                    if not fresh and (done := draft.cache.load(name, draft.keys[name])):
+                    if not fresh and (done := draft.cache.load(task, draft.keys[name])):
                         take(draft, name, done, False)
                     else:
                         pending[runner.submit(task)] = draft, name
@@ -114,10 +121,18 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
         except KeyboardInterrupt:
             running = [future for future in pending if not future.cancel() and not future.done()]
             runner.stop()
-            for future in wait(running, _PATIENCE).done:
-                if isinstance(future.result().error, Interrupted):
-                    raise _kept(future.result(), pending[future][0].failed) from None
-            raise
+            wait(running, _PATIENCE)
+            stopped = [
+                future
+                for future in running
+                if future.done() and isinstance(future.result().error, Interrupted)
+            ]
+            if not stopped:
+                raise
+            places = (str(f.result().error).removeprefix("interrupted ") for f in stopped)
+            error = Interrupted(f"interrupted {' and '.join(places)}")
+            first = stopped[0].result()._replace(error=error)
+            raise _kept(first, pending[stopped[0]][0].failed) from None
         if failures:
             raise failures[0]
 

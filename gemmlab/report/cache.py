@@ -2,16 +2,20 @@
 
 import hashlib
 import json
-import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmlab.report.tasks import Done
+from gemmlab.report.tasks import Done, Task
 
 
 @dataclass(frozen=True)
 class Cache:
-    """One entry for each study: a line of JSON with its key and checksum, then its notebook."""
+    """An entry is a line of JSON with its key and checksum, then its notebook.
+
+    A study has one entry for each set of parameters, so a quick run costs a full one nothing.
+    """
 
     folder: Path
 
@@ -19,9 +23,9 @@ class Cache:
     def of(cls, report: Path) -> "Cache":
         return cls(report.parent / ".cache" / report.name)
 
-    def load(self, name: str, key: str) -> Done | None:
+    def load(self, task: Task, key: str) -> Done | None:
         try:
-            header, _, content = (self.folder / name).read_bytes().partition(b"\n")
+            header, _, content = self._file(task).read_bytes().partition(b"\n")
             entry = json.loads(header)
             if (entry["key"], entry["sha256"]) == (key, hashlib.sha256(content).hexdigest()):
                 return Done(content, entry["ran_on"])
@@ -29,11 +33,18 @@ class Cache:
             pass
         return None
 
-    def store(self, name: str, key: str, done: Done) -> None:
+    def store(self, task: Task, key: str, done: Done) -> None:
         checksum = hashlib.sha256(done.content).hexdigest()
         header = json.dumps({"key": key, "sha256": checksum, "ran_on": done.ran_on})
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_bytes(header.encode() + b"\n" + done.content)
+        self._file(task).write_bytes(header.encode() + b"\n" + done.content)
 
-    def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def discard(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self._file(task).unlink(missing_ok=True)
+        with suppress(OSError):  # other entries remain
+            self.folder.rmdir()
+
+    def _file(self, task: Task) -> Path:
+        parameters = json.dumps(task.parameters, sort_keys=True).encode()
+        return self.folder / f"{task.notebook.name}.{hashlib.sha256(parameters).hexdigest()[:12]}"

@@ -1,6 +1,7 @@
 """Reduce an executed notebook to the blocks that the report prints."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,13 @@ class Chapter:
     name: str
     blocks: list[Block] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+def markdown_cells(name: str, notebook: Any) -> Iterator[tuple[str, str]]:
+    """The place and the text of each Markdown cell that a report would print."""
+    for number, cell in enumerate(notebook.cells, 1):
+        if cell.cell_type == "markdown" and HIDDEN_TAG not in cell.metadata.get("tags", ()):
+            yield f"{name}.ipynb, cell {number}", cell.source
 
 
 def read_chapter(name: str, executed: Any) -> Chapter:

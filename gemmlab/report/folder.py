@@ -1,27 +1,36 @@
-"""Replace a report's folder only once its successor is whole."""
+"""Put a finished report in its folder, without the loss of a user's file or of another report.
+
+gemmlab owns only the files that the folder's manifest lists. It deletes those only if they are
+unchanged, and the new report is a rerun of the same studies with the same parameters.
+"""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from gemmlab.errors import InputError, ReportError
+from gemmlab.report import manifest
+from gemmlab.report.manifest import sha256
+from gemmlab.report.notebooks import read_notebook
+from gemmlab.report.parameters import FOR_THE_REPORT
 
-_OWN = {"report.pdf", "manifest.json", "notebooks", "tables", "figures"}
+_SUBFOLDERS = ("notebooks", "tables", "figures")
+_USUAL = ("report.pdf", manifest.FILE, *_SUBFOLDERS)
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes `folder`'s place if the block succeeds.
-
-    Files that the user keeps beside report.pdf stay.
-    """
+    """Yield an empty folder that takes `folder`'s place if the block succeeds."""
     folder = folder.resolve()
     draft, former, lock_file = (
         folder.with_name(f".{folder.name}.{x}") for x in ("draft", "old", "lock")
     )
+    require_replaceable(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(lock_file)
     try:
@@ -32,12 +41,16 @@ def replacing(folder: Path) -> Iterator[Path]:
         ) from None
     try:
         _settle(folder, former)
-        in_the_way = folder.is_file() or any((folder / name).exists() for name in _OWN)
-        if in_the_way and not (folder / "manifest.json").is_file():
-            raise InputError(f"{folder} is not a gemmlab report: move it, or use another --out")
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         yield draft
+        require_replaceable(folder)
+        for name in _users_files(folder):
+            if (draft / name).exists():
+                raise ReportError(
+                    f"{folder / name} is not gemmlab's, and the report has a file of that name: "
+                    "move it and run again, which reuses the finished studies"
+                )
         if folder.exists():
             folder.rename(former)
         draft.rename(folder)
@@ -47,6 +60,19 @@ def replacing(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
+def require_replaceable(folder: Path) -> None:
+    """Refuse a folder that has a report's file names, but no manifest of gemmlab's."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file: move it, or use another --out")
+    if any((folder / name).exists() for name in _USUAL):
+        try:
+            manifest.read_manifest(folder / manifest.FILE)
+        except InputError as error:
+            raise InputError(
+                f"{folder} is not a gemmlab report ({error}): move it, or use another --out"
+            ) from None
+
+
 def _settle(folder: Path, former: Path) -> None:
     """Finish a swap, or undo one that stopped between its two renames."""
     if not former.exists():
@@ -54,7 +80,77 @@ def _settle(folder: Path, former: Path) -> None:
     if not folder.exists():
         former.rename(folder)
         return
-    for path in former.iterdir():
-        if path.name not in _OWN:
-            path.rename(folder / path.name)
-    shutil.rmtree(former)
+    for name in _users_files(former):
+        (former / name).rename(folder / name)
+    if (former / manifest.FILE).exists() and (reason := _reason_to_keep(former, folder)):
+        kept = _keep(former, folder.with_name(f"{folder.name}.earlier"))
+        print(f"the earlier report {reason}, so it is kept in {kept}", file=sys.stderr)
+    else:
+        shutil.rmtree(former)
+
+
+def _users_files(folder: Path) -> list[str]:
+    """What the folder holds beside the files that its manifest lists."""
+    own = set()
+    if (folder / manifest.FILE).exists():
+        record = manifest.read_manifest(folder / manifest.FILE)
+        notebooks = (f"notebooks/{name}.ipynb" for name in record["notebooks"])
+        own = {manifest.FILE, *record["outputs"], *notebooks}
+    paths: list[Path] = []
+    for path in folder.glob("*"):
+        is_subfolder = path.name in _SUBFOLDERS and path.is_dir() and not path.is_symlink()
+        paths += path.iterdir() if is_subfolder else [path]
+    names = (path.relative_to(folder).as_posix() for path in paths)
+    return [name for name in names if name not in own or (folder / name).is_dir()]
+
+
+def _reason_to_keep(former: Path, folder: Path) -> str | None:
+    old, new = (manifest.read_manifest(path / manifest.FILE) for path in (former, folder))
+    if edited := _edited_files(former, old):
+        return f"has {edited[0]}, which was edited"
+    if lacking := [name for name in old["notebooks"] if name not in new["notebooks"]]:
+        return f"has studies that this one lacks ({', '.join(lacking)})"
+    changed = [
+        key
+        for key, value in old["parameters"].items()
+        if key not in FOR_THE_REPORT and new["parameters"].get(key) != value
+    ]
+    changed += [key for key in ("live", "inputs") if old.get(key) != new.get(key)]
+    return f"has other parameters ({', '.join(dict.fromkeys(changed))})" if changed else None
+
+
+def _edited_files(folder: Path, record: dict[str, Any]) -> list[str]:
+    edited = manifest.altered_outputs(folder, record)
+    for name, entry in record["notebooks"].items():
+        path = folder / "notebooks" / f"{name}.ipynb"
+        if path.is_file() and _cells_hash(path) != entry["sha256"]:
+            edited.append(f"notebooks/{path.name}")
+    return edited
+
+
+def _keep(former: Path, archive: Path) -> Path:
+    """Move a report to the archive's next numbered folder, unless one of them holds the same."""
+    own, number = _results(former), 1
+    while (place := archive / str(number)).exists():
+        if _results(place) == own:
+            shutil.rmtree(former)
+            return place
+        number += 1
+    archive.mkdir(exist_ok=True)
+    return former.rename(place)
+
+
+def _results(folder: Path) -> dict[Path, str]:
+    """A hash of each file. A notebook's is of its cells, as its file has the times of the run."""
+    return {
+        path.relative_to(folder): _cells_hash(path) if path.suffix == ".ipynb" else sha256(path)
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def _cells_hash(path: Path) -> str:
+    try:
+        return read_notebook(path).sha256
+    except InputError:
+        return sha256(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmlab.analysis.captures import replay_captures
+from gemmlab.analysis.rows import device_formats
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.checkpoints.load import load_quantized
 from gemmlab.devices import registry
@@ -17,9 +18,12 @@ from gemmlab.hardware.recording import read_recording
 from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
 from gemmlab.report import parameters
+from gemmlab.report.bibliography import Entries, read_bibliography
+from gemmlab.report.markdown import check_markdown
 from gemmlab.report.notebooks import Notebook, read_notebook
 from gemmlab.report.parameters import Parameters
 from gemmlab.report.project import find_project
+from gemmlab.report.unused import fixed_keys, unused_keys
 from gemmlab.studies.inputs import sample_layer
 
 OPENING, APPENDICES = "method", ("conformance", "evidence")  # the last is in every report
@@ -41,8 +45,10 @@ class Job:
     parameters: Parameters
     notebooks: list[Notebook]
     references: Path
+    bibliography: Entries
     folder: Path
     others: tuple["Job", ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def notebook_parameters(self) -> dict[str, Any]:
@@ -110,12 +116,9 @@ def plan_job(
     files = _parameter_files(root, emulated.name if is_packaged else None, preset, params)
     resolved = parameters.resolve(files, overrides or {})
 
-    for name in resolved.formats or ():
-        if name not in emulated.formats:
-            raise InputError(
-                f"formats: {emulated.name} has no unit for {name}. "
-                f"Choose from {', '.join(emulated.formats)}"
-            )
+    if resolved.formats:
+        own = tuple(device_formats(resolved.formats, emulated))
+        resolved = resolved.model_copy(update={"formats": own})
     _require_room(resolved)
     if resolved.tensors:
         found = read_operands(resolved.tensors, resolved.operands)
@@ -139,7 +142,7 @@ def plan_job(
         registry.require_architecture(
             emulated, target.architecture, f"{target.name}, {target.title},"
         )
-    return Job(
+    job = Job(
         emulated,
         emulated.name if is_packaged else str(Path(device).expanduser().absolute()),
         target or None,
@@ -147,8 +150,19 @@ def plan_job(
         resolved,
         [read_notebook(path) for path in _chapters(root / "notebooks", resolved)],
         root / "notebooks" / "references.md",
+        read_bibliography((root / "notebooks").glob("references.bib")),
         out.expanduser().absolute() / (f"{emulated.name}-live" if target else emulated.name),
     )
+    check_markdown(job.notebooks, job.bibliography)
+    asked = parameters.resolve([params] if params else [], overrides or {}).model_fields_set
+    warnings = [
+        *unused_keys(sorted(asked - {*parameters.FOR_THE_REPORT}), job.notebooks),
+        *unused_keys(["live"] if target else [], job.notebooks),
+        *fixed_keys(job.notebook_parameters.keys() - parameters.FOR_THE_REPORT, job.notebooks),
+    ]
+    if not resolved.checkpoint and (resolved.gptq_version or resolved.wrap_zeros is not None):
+        warnings.append("gptq_version and wrap_zeros describe a checkpoint, and none is given")
+    return replace(job, warnings=tuple(warnings))
 
 
 def _require_room(given: Parameters) -> None:

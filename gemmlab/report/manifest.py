@@ -1,16 +1,25 @@
 """The record of what a report was made from, and the title page that sums it up."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 import pypandoc
 
+from gemmlab.errors import InputError
+from gemmlab.files.text import read_text
 from gemmlab.report.chapters import Chapter
 from gemmlab.report.environment import environment
 from gemmlab.report.job import Job, load_checkpoint
 
 FORMAT_VERSION = 1
+FILE = "manifest.json"
+
+_KEYS = {
+    "parameters": dict, "preset": str, "inputs": dict, "notebooks": dict, "outputs": dict,
+    "versions": dict, "code": dict,
+}  # fmt: skip
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -43,6 +52,39 @@ def describe(job: Job) -> dict[str, Any]:
     }
 
 
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise InputError(f"{path} is not a report's manifest: it has no format_version")
+    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path}: format_version is {content['format_version']!r}, and this gemmlab reads "
+            f"versions up to {FORMAT_VERSION}; upgrade gemmlab"
+        )
+    for key, kind in _KEYS.items():
+        if not isinstance(content.get(key), kind):
+            raise InputError(f"{path} is damaged: its {key} is missing")
+    for key in ("inputs", "notebooks", "outputs"):
+        for name, entry in content[key].items():
+            if not isinstance(entry, dict) or not isinstance(entry.get("sha256"), str):
+                raise InputError(f"{path} is damaged: {name} in its {key} has no sha256")
+    if "report.pdf" not in content["outputs"]:
+        raise InputError(f"{path} is damaged: its outputs do not list report.pdf")
+    return content
+
+
+def altered_outputs(folder: Path, record: dict[str, Any]) -> list[str]:
+    """The files in a report's folder that do not have the hash that its manifest gives them."""
+    return [
+        name
+        for name, entry in record["outputs"].items()
+        if (folder / name).is_file() and sha256(folder / name) != entry["sha256"]
+    ]
+
+
 def capture_files(folder: str) -> list[Path]:
     return sorted(Path(folder).rglob("[abcd]_*_*.txt"))
 
@@ -67,15 +109,15 @@ def title_page(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
     status, absent = "Emulated, not measured", "GPU" if job.others else device.title
     statement = (
         f"No {absent} ran for this report. Its results come from a bit-level software model "
-        "of the matrix unit, under stated assumptions about the library around it. Every figure "
-        "and table names its evidence."
+        "of the matrix unit, under stated assumptions about the library around it. Captions "
+        "name the evidence for each result."
     )
     if live:
         status = f"Measured on {live.title}; {device.title} emulated"
         statement = (
             f"Results marked “measured” ran on {live.title} as {live.name}, with {live.library}. "
             f"Results marked “emulated” come from a software model of the {device.title}. "
-            "Every figure and table names its evidence."
+            "Captions name the evidence for each result."
         )
     files = [("Tensors", name) for name in (*(given.tensors or ()), given.checkpoint) if name]
     files += [("Recording", given.recording)] if given.recording else []

@@ -33,8 +33,9 @@ class Notebook:
 
     @property
     def sha256(self) -> str:
-        """Of the cells alone, so that stored outputs do not count."""
+        """Of the author's cells alone, so that outputs and injected parameters do not count."""
         cells = [(c.cell_type, c.source, c.metadata.get("tags", [])) for c in self.content.cells]
+        cells = [cell for cell in cells if "injected-parameters" not in cell[2]]
         return hashlib.sha256(repr(cells).encode()).hexdigest()
 
 

@@ -20,6 +20,7 @@ from gemmlab.files.settings import (
 
 FORMAT_VERSION = 1
 PATHS = ("tensors", "checkpoint", "captures", "recording")  # the keys that name files
+FOR_THE_REPORT = ("title", "authors", "studies")  # the keys that no result depends on
 
 
 def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:

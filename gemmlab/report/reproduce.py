@@ -1,6 +1,5 @@
 """Plan a report again from its manifest, and say how the new one differs."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -15,40 +14,12 @@ from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
-from gemmlab.files.text import read_text
 from gemmlab.report import manifest
 from gemmlab.report.job import Job, plan_jobs
 from gemmlab.report.parameters import PATHS, Parameters
 
-_KEYS = {
-    "parameters": dict, "preset": str, "inputs": dict, "notebooks": dict, "outputs": dict,
-    "versions": dict, "code": dict,
-}  # fmt: skip
+_UNSEEN = "put the published tables/ beside the manifest to see how"
 _DIGITS = 9  # |A||B| is a float64 product, whose last bits depend on the BLAS and the CPU
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    if not isinstance(content, dict) or "format_version" not in content:
-        raise InputError(f"{path} is not a report's manifest: it has no format_version")
-    if content["format_version"] not in range(1, manifest.FORMAT_VERSION + 1):
-        raise InputError(
-            f"{path}: format_version is {content['format_version']!r}, and this gemmlab reads "
-            f"versions up to {manifest.FORMAT_VERSION}; upgrade gemmlab"
-        )
-    for key, kind in _KEYS.items():
-        if not isinstance(content.get(key), kind):
-            raise InputError(f"{path} is damaged: its {key} is missing")
-    for key in ("inputs", "notebooks", "outputs"):
-        for name, entry in content[key].items():
-            if not isinstance(entry, dict) or not isinstance(entry.get("sha256"), str):
-                raise InputError(f"{path} is damaged: {name} in its {key} has no sha256")
-    if "report.pdf" not in content["outputs"]:
-        raise InputError(f"{path} is damaged: its outputs do not list report.pdf")
-    return content
 
 
 def plan_again(
@@ -95,12 +66,12 @@ def plan_again(
         raise InputError(
             f"that would replace {job.folder}, the report to reproduce: use another --out"
         )
-    return replace(job, preset=old["preset"])
+    return replace(job, preset=old["preset"], warnings=())  # a manifest sets every key
 
 
 def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[str]]:
     """Whether the tables agree, and the lines that say so and list all that differs."""
-    new = read_manifest(folder / "manifest.json")
+    new = manifest.read_manifest(folder / manifest.FILE)
     causes = [
         f"{name} was {version}, and is {new['versions'].get(name)}"
         for name, version in old["versions"].items()
@@ -120,22 +91,22 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         {e.get("ran_on", {}).get("processor") for e in m["notebooks"].values()} for m in (old, new)
     ]
     causes += ["the CPU differs"] * (machines[0] != machines[1])
-    changed = list(_changed(old["outputs"], new["outputs"]))
+    hashes = ({name: entry["sha256"] for name, entry in m["outputs"].items()} for m in (old, new))
+    changed = list(_changed(*hashes))
     tables = {
         name: how
         for name in changed
         if name.startswith("tables/")
         and name in old["outputs"]
-        and (how := _difference(path.parent / name, old["outputs"][name], folder / name))
+        and (how := _difference(path.parent / name, folder / name, name, old, new))
     }
-    altered = [
-        name
-        for name, entry in old["outputs"].items()
-        if name in new["outputs"]
-        and (path.parent / name).is_file()
-        and manifest.sha256(path.parent / name) != entry["sha256"]
-    ]
-    if tables:
+    altered = manifest.altered_outputs(path.parent, old)
+    if tables and set(tables.values()) == {_UNSEEN}:
+        headline = (
+            f"not confirmed: {len(tables)} of the tables have other bytes. That may be their last "
+            "digits alone, which depend on the CPU's BLAS"
+        )
+    elif tables:
         headline = f"not reproduced: {len(tables)} of the tables differ"
     elif altered:
         headline = "not reproduced: the files beside the manifest are not those that it lists"
@@ -185,22 +156,22 @@ def _changed(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     return (name for name in before | after if before.get(name) != after.get(name))
 
 
-def _difference(old: Path, entry: dict[str, Any], new: Path) -> str:
+def _difference(old: Path, new: Path, name: str, *manifests: dict[str, Any]) -> str:
     """How two tables with different hashes differ; nothing if only in their last digits."""
     if not new.is_file():
         return "no longer made"
-    if not old.is_file() or manifest.sha256(old) != entry["sha256"]:
-        return "put the published tables/ beside the manifest to see how"
+    entries = [record["outputs"][name] for record in manifests]
+    if not old.is_file() or manifest.sha256(old) != entries[0]["sha256"]:
+        return _UNSEEN
     try:
         before, after = pd.read_csv(old), pd.read_csv(new)
     except pd.errors.EmptyDataError:
         return "one is empty"
-    before = before.drop(columns=entry.get("machine_dependent", []), errors="ignore")
+    local = [column for entry in entries for column in entry.get("machine_dependent", [])]
+    before = before.drop(columns=local, errors="ignore")
     if len(before) != len(after):
         return f"{len(before)} rows became {len(after)}"
-    columns = [
-        name for name in before if name not in after or not _agree(before[name], after[name])
-    ]
+    columns = [c for c in before if c not in after or not _agree(before[c], after[c])]
     return f"in {', '.join(columns)}" if columns else ""
 
 

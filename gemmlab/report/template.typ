@@ -136,3 +136,18 @@
   set par(justify: false, hanging-indent: 1.5em, spacing: 0.8em)
   body
 }
+
+#let cited(file) = {
+  set text(size: 9.5pt)
+  set par(justify: false, spacing: 0.8em)
+  bibliography(file, title: [References], style: "apa")
+}
+
+#let numbered(equation) = {
+  set math.equation(numbering: "(1)")
+  equation
+}
+
+#let equation-number(target, pattern) = context {
+  numbering(pattern, ..counter(math.equation).at(target))
+}

@@ -7,24 +7,18 @@ and so stays text.
 import base64
 import json
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
-import pypandoc
 import typst
 
 from gemmlab.errors import ReportError, first_line
+from gemmlab.report.bibliography import Entries, to_bibtex
 from gemmlab.report.chapters import Block, Chapter
 from gemmlab.report.fonts import missing_characters
+from gemmlab.report.markdown import Converter
 
 _TEMPLATE = Path(__file__).with_name("template.typ")
-_FILTER = Path(__file__).with_name("no_images.lua")
-# By default `@name` is a citation, raw Typst is executed, and `<tag>` and `\command` vanish.
-_READER = (
-    "markdown-citations-raw_attribute-raw_html-raw_tex-auto_identifiers-implicit_figures"
-    "+lists_without_preceding_blankline"
-)
 
 
 def write_attachments(chapters: list[Chapter], folder: Path) -> None:
@@ -48,12 +42,13 @@ def typeset(
     body: list[Chapter],
     appendices: list[Chapter],
     references: str,
+    bibliography: Entries,
     folder: Path,
 ) -> list[str]:
     """report.pdf in `folder`, which already holds the figures. Returns any warnings."""
     tables: list[dict[str, Any]] = []
     findings: list[str] = []
-    warnings: list[str] = []
+    converter = Converter(bibliography)
 
     def chapter_source(chapter: Chapter) -> str:
         label, parts = f"chapter-{len(labels)}", []
@@ -63,11 +58,12 @@ def typeset(
             if block.kind == "data":
                 continue
             markdown = block.payload["caption" if "caption" in block.payload else "markdown"]
-            content = _to_typst(markdown, block.place, warnings)
+            content = converter.to_typst(markdown, block.place)
             if block.kind in ("finding", "skip"):
                 answers.append(content)
             if block.kind in ("table", "figure"):
                 record = {k: v for k, v in block.payload.items() if k not in ("csv", "pdf")}
+                converter.labels.append(f"{block.kind[:3]}-{record['name']}")
                 tables.append(record | {"path": _figure_path(block)})
                 content = f"#report-{block.kind}(data.floats.at({len(tables) - 1}))[{content}]"
             parts.append(f"#finding[{content}]" if block.kind == "finding" else content)
@@ -85,9 +81,13 @@ def typeset(
         *main,
         "#show: appendices" if extra else "",
         *extra,
-        f"#references[{_to_typst(references, 'references.md', warnings)}]" if references else "",
+        f"#references[{converter.to_typst(references, 'references.md')}]" if references else "",
+        '#cited("references.bib")' if converter.cited else "",
     ]
-    work = [folder / name for name in ("main.typ", "data.json", "template.typ")]
+    converter.require_links()
+    warnings = converter.warnings
+    work = [folder / name for name in ("main.typ", "data.json", "template.typ", "references.bib")]
+    work[3].write_text(to_bibtex(bibliography, converter.cited), encoding="utf-8")
     work[0].write_text("\n\n".join(source), encoding="utf-8")
     work[1].write_text(json.dumps({"front": front, "floats": tables}), encoding="utf-8")
     shutil.copyfile(_TEMPLATE, work[2])
@@ -108,31 +108,3 @@ def typeset(
 
 def _figure_path(block: Block) -> str:
     return f"figures/{block.payload['name']}.pdf"
-
-
-def _to_typst(markdown: str, place: str, warnings: list[str]) -> str:
-    done = subprocess.run(
-        [
-            pypandoc.get_pandoc_path(),
-            "-f",
-            _READER,
-            "-t",
-            "typst",
-            "--wrap=none",
-            "--fail-if-warnings",
-            *[f"--lua-filter={_FILTER}"] * ("![" in markdown),
-        ],
-        input=markdown,
-        capture_output=True,
-        encoding="utf-8",
-        check=False,
-    )
-    if done.returncode:
-        raise ReportError(
-            f"{place}: pandoc cannot convert the text: {' '.join(done.stderr.split())}"
-        )
-    warnings += [
-        f"{place}: the image {address} is left out of the report; draw it with notebook.figure"
-        for address in done.stderr.splitlines()
-    ]
-    return done.stdout

@@ -6,13 +6,14 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import Devices, Rows, as_devices, whole_numbers
+from gemmlab.analysis.rows import Devices, Rows, as_devices, as_list, whole_number, whole_numbers
 from gemmlab.analysis.upstream.pytorch_fp8 import Setup, bias_case_amaxes
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, Format, get_format
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
+from gemmlab.powers import powers_of
 from gemmlab.quant.scales import amax_scale
 from gemmlab.studies.fp8 import fp8_formats
 from gemmlab.studies.inputs import draw
@@ -24,7 +25,7 @@ FEEDS = ("native", "work-around, divided", "work-around, as returned")
 def amax_sweep(
     devices: Devices,
     *,
-    levels: Sequence[float] = tuple(2.0 ** np.arange(-40, 7, 0.77)),
+    levels: Sequence[float] = tuple(powers_of(2, np.arange(-40, 7, 0.77))),
     seeds: Sequence[int] = (0,),
 ) -> pd.DataFrame:
     """The exact, native and work-around amax of Gaussian products, by output type, level and bias.
@@ -45,7 +46,7 @@ def amax_sweep(
         rng = np.random.default_rng(seed)
         offsets = 8 * rng.standard_normal(_SIZE) * with_bias
         amax = np.abs(a.double().numpy() @ b.double().numpy() + offsets).max()
-        for level, device in product(levels, targets):
+        for level, device in product(as_list(levels), targets):
             factor = float(level * output.max_value / amax)
             is_fp8 = output.bits == 8
             gain = 1.0 if is_fp8 else factor
@@ -57,6 +58,7 @@ def amax_sweep(
             with rows.attempt(device, f"a {name} output{' with a bias' * with_bias}"):
                 # torch's own scale_result differs between builds, so a live device gets scale_a.
                 if device.is_live and is_fp8 and with_bias:
+                    rows.leave_out(device, f"a {name} output with a bias")
                     continue
                 by_result = is_fp8 and not device.is_live
                 result = scaled_mm(
@@ -79,7 +81,7 @@ def amax_bias_case(devices: Devices, *, trials: int = 200) -> pd.DataFrame:
     """How far each amax rises in PyTorch's bias case, which asserts a rise of exactly 4."""
     targets, rows = as_devices(devices), Rows()
     formats = fp8_formats(targets)
-    for device, seed in product(targets, range(whole_numbers(trials, "trials")[0])):
+    for device, seed in product(targets, range(whole_number(trials, "trials"))):
         with rows.attempt(device, "the bias case"):
             without, biased = bias_case_amaxes(Setup(device, *formats, seed))
             for method, read in [("native", _native), ("work-around", _read_back)]:
@@ -110,17 +112,21 @@ def delayed_scaling(
     """
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
-    top, count = get_format(e4m3).max_value, whole_numbers(steps, "steps")[0]
+    top, count = get_format(e4m3).max_value, whole_number(steps, "steps")
     gains = {
-        "drift": drift ** np.arange(count),
+        "drift": powers_of(drift, range(count)),
         "jump": np.where(np.arange(count) < count // 4, 1.0, jump),
     }
     operands = [
         [cast(x, e4m3) for x in draw("Gaussian", 32, _LENGTH, seed + step)] for step in range(count)
     ]
     first = np.abs(operands[0][0].double().numpy() @ operands[0][1].double().numpy()).max()
+    history = whole_number(history, "history")
     emulated = [device for device in targets if not device.is_live]
-    for device, signal, margin, feed in product(emulated, gains, margins, FEEDS):
+    for device in targets:
+        if device.is_live:
+            rows.leave_out(device, "the delayed-scaling loop")
+    for device, signal, margin, feed in product(emulated, gains, as_list(margins), FEEDS):
         amaxes = [first * amplitude]
         for step, ((a, b), gain) in enumerate(zip(operands, gains[signal], strict=True)):
             scale = np.float32(1) / amax_scale(

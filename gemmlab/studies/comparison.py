@@ -6,7 +6,15 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, whole_numbers
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    Rows,
+    as_devices,
+    as_list,
+    whole_number,
+    whole_numbers,
+)
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.quant.quantize import quantize
@@ -28,9 +36,12 @@ def side_by_side(
     The e4m3 operands are scaled to 224, where both vendors' formats hold the same values.
     """
     targets, rows = as_devices(devices), Rows()
-    (size,) = whole_numbers(size, "size")
+    size = whole_number(size, "size")
     for family, length, seed, fmt in product(
-        inputs, whole_numbers(lengths, "lengths"), whole_numbers(seeds, "seeds", 0), _FORMATS
+        as_list(inputs),
+        whole_numbers(lengths, "lengths"),
+        whole_numbers(seeds, "seeds", 0),
+        _FORMATS,
     ):
         a, b = _operands(fmt, *draw(family, size, length, seed))
         for device in targets:
@@ -50,7 +61,8 @@ def agreement(
     that differ from those of the first device with that format.
     """
     targets, rows = as_devices(devices), Rows()
-    (length,), (size,) = whole_numbers(length, "length"), whole_numbers(size, "size")
+    length, size = whole_number(length, "length"), whole_number(size, "size")
+    seed = whole_number(seed, "seed", 0)
     for fmt, output in product(_FORMATS, ("float32", "16 bits")):
         a, b = _operands(fmt, *draw("Gaussian", size, length, seed))
         own = {"float16": "float16"}.get(fmt, "bfloat16") if output == "16 bits" else output

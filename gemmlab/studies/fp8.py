@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from gemmlab.analysis.rows import AnyDevice, whole_numbers
+from gemmlab.analysis.rows import AnyDevice, as_list, whole_number, whole_numbers
 from gemmlab.analysis.sampling import sample_outputs
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.errors import RefusedError
@@ -28,11 +28,11 @@ def layers(
     inputs: Inputs, lengths: Sequence[int] | int, seeds: Sequence[int], size: int
 ) -> Iterator[tuple[dict[str, object], Layer]]:
     """Each synthetic product, and once each user's layer, with the columns that name it."""
-    for family in [inputs] if isinstance(inputs, str | Layer) else inputs:
+    for family in as_list(inputs):
         if isinstance(family, Layer):
             yield {"input": "layer", "k": family.shape[1], "seed": 0}, family
             continue
-        (side,) = whole_numbers(size, "size")
+        side = whole_number(size, "size")
         for length, seed in product(
             whole_numbers(lengths, "lengths"), whole_numbers(seeds, "seeds", 0)
         ):

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names, whole_numbers
+from gemmlab.analysis.rows import (
+    Devices,
+    Rows,
+    as_devices,
+    as_list,
+    format_names,
+    whole_number,
+    whole_numbers,
+)
 from gemmlab.devices.device import Device
 from gemmlab.formats.cast import cast
 from gemmlab.metrics.summary import distance
@@ -41,7 +49,7 @@ def fusion_sweep(
     live device cannot fuse every epilogue.
     """
     targets, rows = as_devices(devices), Rows()
-    (length,), (size,) = whole_numbers(length, "length"), whole_numbers(size, "size")
+    length, size = whole_number(length, "length"), whole_number(size, "size")
     for seed, fmt in product(whole_numbers(seeds, "seeds", 0), format_names(formats, targets)):
         x, b = draw("Gaussian", size, length, seed)
         layer = {
@@ -74,9 +82,9 @@ def gradient_sweep(
     The incoming gradient is divided by 4, which keeps the sums of 65,536 rows within float16.
     """
     targets, rows = as_devices(devices), Rows()
-    (size,) = whole_numbers(size, "size")
+    size = whole_number(size, "size")
     for family, batch, seed in product(
-        [inputs] if isinstance(inputs, str) else inputs,
+        as_list(inputs),
         whole_numbers(batches, "batches"),
         whole_numbers(seeds, "seeds", 0),
     ):
@@ -107,7 +115,7 @@ def small_gradients(
     product of the gradient before its cast, so that the remedies compare.
     """
     targets, rows = as_devices(devices), Rows()
-    (length,), (size,) = whole_numbers(length, "length"), whole_numbers(size, "size")
+    length, size = whole_number(length, "length"), whole_number(size, "size")
     for seed, power in product(
         whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60)
     ):
@@ -153,7 +161,7 @@ def accumulator_bias(
     mean, over the root mean square of the whole error.
     """
     targets, rows = as_devices(devices), Rows()
-    (size,) = whole_numbers(size, "size")
+    size = whole_number(size, "size")
     for batch, seed in product(whole_numbers(batches, "batches"), whole_numbers(seeds, "seeds", 0)):
         grad, x = draw("Gaussian", size, batch, seed)
         for device, fmt in product(targets, format_names(formats, targets)):

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, whole_numbers
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    Rows,
+    as_devices,
+    as_list,
+    whole_number,
+    whole_numbers,
+)
+from gemmlab.errors import InputError
 from gemmlab.formats.cast import cast
 from gemmlab.kernels.dequant import ORDERS
 from gemmlab.metrics.summary import distance
@@ -38,7 +47,9 @@ def weight_stages(
     device's `accumulation` includes its output rounding.
     """
     targets, rows = as_devices(devices), Rows()
-    for columns, layer in layers(inputs, length, seeds, size):
+    if stored and not all(isinstance(layer, Layer) for layer in as_list(inputs)):
+        raise InputError("stored needs its own layer as inputs: pass inputs=stored_layer(stored)")
+    for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
         x = cast(layer.a, "float16")
         truth = exact_matmul(x, layer.b).numpy()
         for weight in _weights(layer, stored, whole_numbers(group_sizes, "group_sizes")):

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from gemmlab.analysis.emulate.mode import emulate
-from gemmlab.analysis.rows import Devices, Rows, as_devices, whole_numbers
+from gemmlab.analysis.rows import Devices, Rows, as_devices, whole_number
 from gemmlab.backends.torch_flags import precision_flags
 from gemmlab.files.extract import DEFAULT_TEXT, load_model
 from gemmlab.metrics.summary import distance
@@ -22,7 +22,7 @@ def model_drift(
     `distance` and `differing_share` are against the first device, and `normwise` against the model
     in float32 on this CPU. The rows without a `layer` are those of the logits.
     """
-    (tokens,), targets, rows = whole_numbers(tokens, "tokens"), as_devices(devices), Rows()
+    tokens, targets, rows = whole_number(tokens, "tokens"), as_devices(devices), Rows()
     tokenizer, network = load_model(model, torch.bfloat16)
     ids = tokenizer(text, return_tensors="pt").input_ids[:, :tokens]
 

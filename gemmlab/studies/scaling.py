@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices
+from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, as_list, whole_number
 from gemmlab.errors import RefusedError
+from gemmlab.evidence import EXACT
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from gemmlab.metrics.summary import distance
@@ -33,6 +34,7 @@ RECIPES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "mxfp4": ("mx", "mx", {"dtype": "mxfp4"}),
     "nvfp4": ("nvfp4", "nvfp4", {"dtype": "nvfp4"}),
 }
+_NO_DEVICE = {"unit_evidence": EXACT, "library_evidence": EXACT}
 TARGETS = ((E4M3, 448), (E4M3FNUZ, 224), (E4M3FNUZ, 240), (E5M2, 57344), (E5M2FNUZ, 57344))
 
 
@@ -50,10 +52,10 @@ def scale_sweep(
     The products are exact, so no device takes part.
     """
     rows = []
-    for columns, layer in layers(inputs, length, seeds, size):
+    for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
         truth = exact_matmul(layer.a, layer.b).numpy()
         amaxes = [[np.abs(x).max()] for x in layer.whole]
-        for name, margin in product(formats, margins):
+        for name, margin in product(as_list(formats), as_list(margins)):
             a, b = (
                 quantize(x, name, margin=margin, amax_history=amax)
                 for x, amax in zip((layer.a, layer.b), amaxes, strict=True)
@@ -61,7 +63,7 @@ def scale_sweep(
             error = distance(_exact(a, b), truth, truth)
             scale = {"format": a.format, "margin": margin, "scale_factor": 2.0**margin}
             rows.append(columns | scale | {"normwise": error} | _losses(a, b))
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).assign(**_NO_DEVICE)
 
 
 def format_comparison(
@@ -72,7 +74,7 @@ def format_comparison(
     `differing` is the share of outputs, rounded to bfloat16, that differ from e4m3fn's at 448.
     """
     rows = []
-    for columns, layer in layers(inputs, length, seeds, size):
+    for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
         truth, first = exact_matmul(layer.a, layer.b).numpy(), None
         for fmt, target in TARGETS:
             a, b = _quantized(layer, "tensor", fmt.name, target=target)
@@ -84,7 +86,7 @@ def format_comparison(
                 "differing": (rounded != first).double().mean().item(),
             }
             rows.append(columns | {"format": fmt.name, "target": target} | measures)
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).assign(**_NO_DEVICE)
 
 
 def recipe_comparison(
@@ -103,7 +105,9 @@ def recipe_comparison(
     """
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
-    for (columns, layer), recipe in product(layers(inputs, length, seeds, size), RECIPES):
+    for (columns, layer), recipe in product(
+        layers(inputs, whole_number(length, "length"), seeds, size), RECIPES
+    ):
         truth = exact_matmul(*padded(layer.a, layer.b)).numpy()
         a, b = _quantized(layer, recipe, e4m3)
         exact = _exact(a, b)

@@ -1,5 +1,7 @@
 """Errors of matmul over formats, inputs, lengths, seeds and schedules."""
 
+import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -8,15 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, format_names, whole_numbers
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    Rows,
+    as_devices,
+    as_list,
+    format_names,
+    whole_number,
+    whole_numbers,
+)
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices.device import find_unit
-from gemmlab.errors import choose
+from gemmlab.errors import choose, require_columns, warn
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, TF32, Format, get_format, storage_format
 from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
+from gemmlab.powers import powers_of
 from gemmlab.studies.bounds import chain_bounds
 from gemmlab.studies.inputs import Layer, draw, input_name
 
@@ -25,7 +37,7 @@ Formats = Sequence[str] | str | None
 
 VARIANTS = ("accumulator", "own type", "float16 accumulation", "converted beforehand")
 _REDUCTIONS = ("accumulator", "output", "in_place")
-_ULP_STEPS = 2.0 ** np.arange(-3, 40.25, 0.5)
+_ULP_STEPS = powers_of(2, np.arange(-3, 40.25, 0.5))
 
 
 class _Trial(NamedTuple):
@@ -77,7 +89,7 @@ def ulp_distribution(
     size: int = 32,
 ) -> pd.DataFrame:
     """The share of outputs, in the operands' own type, that are off by more than `ulps`."""
-    targets, rows = as_devices(devices), Rows()
+    targets, rows, length = as_devices(devices), Rows(), whole_number(length, "length")
     for trial in _trials(format_names(formats, targets), inputs, [length], seeds, size):
         for device in targets:
             with rows.attempt(device, trial.fmt.name):
@@ -111,7 +123,7 @@ def split_sweep(
     rows have no count, and torch's flag on or off in place of a reduction.
     """
     targets, rows = as_devices(devices), Rows()
-    whole_numbers(length, "length")
+    length = whole_number(length, "length")
     variant = choose("variant", variant, VARIANTS)
     reductions = _REDUCTIONS[:1] if variant == "accumulator" else _REDUCTIONS
     schedules = {
@@ -145,8 +157,12 @@ def growth_exponents(
     def slope(group: pd.DataFrame) -> float:
         points = group.groupby("k")[measure].median()
         points = points[(points.index >= from_k) & (points > 0) & np.isfinite(points)]
-        return np.polyfit(np.log(points.index), np.log(points), 1)[0] if len(points) > 1 else np.nan
+        if len(points) < 2:
+            return np.nan
+        logarithms = ([math.log(x) for x in values] for values in (points.index, points))
+        return statistics.linear_regression(*logarithms).slope
 
+    require_columns(table, ["device", "format", "input", "k", measure])
     groups = table.groupby(["device", "format", "input"], sort=False)[["k", measure]]
     return groups.apply(slope).rename("exponent")
 
@@ -154,11 +170,12 @@ def growth_exponents(
 def _trials(
     formats: list[str], inputs: Inputs, lengths: Sequence[int], seeds: Sequence[int], size: int
 ) -> Iterator[_Trial]:
-    families = [inputs] if isinstance(inputs, str | Layer) else inputs
-    for family, length, seed in product(
-        families, whole_numbers(lengths, "lengths"), whole_numbers(seeds, "seeds", 0)
-    ):
-        a, b = draw(family, whole_numbers(size, "size")[0], length, seed)
+    families, side = as_list(inputs), whole_number(size, "size")
+    seeds = whole_numbers(seeds, "seeds", 0)
+    if all(isinstance(family, Layer) for family in families) and (len(seeds) > 1 or side != 32):
+        warn("seeds and size are not used for a layer: each seed's row is the same product")
+    for family, length, seed in product(families, whole_numbers(lengths, "lengths"), seeds):
+        a, b = draw(family, side, length, seed)
         name = input_name(family)
         for fmt in formats:
             yield _Trial(

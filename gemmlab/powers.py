@@ -1,0 +1,26 @@
+"""Powers that do not depend on the CPU's vector instructions, as the last bit of NumPy's does."""
+
+import math
+from collections.abc import Callable, Iterable
+from decimal import Context, Decimal
+from functools import cache
+
+import numpy as np
+
+from gemmlab.compiling import compiled
+
+
+def powers_of(base: float, exponents: Iterable[float]) -> np.ndarray:
+    """base ** exponent for each exponent, computed to 40 digits and rounded to float64."""
+    power = Context(prec=40).power
+    return np.array([float(power(Decimal(float(base)), Decimal(float(x)))) for x in exponents])
+
+
+@cache
+def scalar_exp() -> Callable[[np.ndarray], np.ndarray]:
+    """The C library's exp, for each element of a float64 array."""
+    return compiled(_exp, "float64(float64)", as_ufunc=True)
+
+
+def _exp(x: float) -> float:
+    return math.exp(x)

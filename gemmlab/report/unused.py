@@ -1,0 +1,63 @@
+"""Find what a report is told and would ignore, and results that are not its device's."""
+
+import ast
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from gemmlab.report.chapters import Chapter
+from gemmlab.report.notebooks import Notebook
+
+if TYPE_CHECKING:
+    from gemmlab.report.job import Job
+
+_NOT_VARIABLES = {"gl", "gemmlab", "range", "list", "str", "int"}
+
+
+def unused_keys(keys: Collection[str], notebooks: list[Notebook]) -> Iterator[str]:
+    """A warning for the keys that no notebook takes."""
+    unused = [key for key in keys if not any(key in notebook.parameters for notebook in notebooks)]
+    if unused:
+        yield f"no study of this report takes {', '.join(unused)}, so it is not used"
+
+
+def fixed_keys(keys: Collection[str], notebooks: list[Notebook]) -> Iterator[str]:
+    """A warning for each key that a notebook sets for itself, outside its parameters cell."""
+    for notebook in notebooks:
+        for number, cell in enumerate(notebook.content.cells, 1):
+            if cell.cell_type == "code" and "parameters" not in cell.metadata.get("tags", ()):
+                for name in _fixed_names(cell.source):
+                    if name in keys:
+                        yield (
+                            f"{notebook.path.name}, cell {number} sets `{name}` itself, so the "
+                            f"report's {name} does not reach it. Set it only in a cell with the "
+                            "tag `parameters` (in JupyterLab: Property Inspector, Add Tag)"
+                        )
+
+
+def other_devices(job: "Job", chapters: list[Chapter]) -> Iterator[str]:
+    """A warning for each chapter whose captions name devices, but never one of the report's."""
+    own = {other.device.name for other in job.others or [job]}
+    own |= {job.live.name} if job.live else set()
+    for chapter in chapters:
+        shown = [name for block in chapter.blocks for name in block.payload.get("devices", ())]
+        if shown and not own & {name.partition(" (")[0] for name in shown}:
+            yield (
+                f"{chapter.name}.ipynb shows {', '.join(dict.fromkeys(shown))}, in a report on "
+                f"{', '.join(sorted(own))}. To follow the report, take `device` from a cell with "
+                "the tag `parameters`"
+            )
+
+
+def _fixed_names(source: str) -> Iterator[str]:
+    """The names that a cell's top level sets to a value that depends on no other variable."""
+    try:
+        statements = ast.parse(TransformerManager().transform_cell(source)).body
+    except SyntaxError:  # running the cell will report it
+        return
+    for statement in statements:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            if all(name.id in _NOT_VARIABLES for name in names if isinstance(name.ctx, ast.Load)):
+                yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
