@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,10 +21,14 @@ def require_room(what: str, memory: float, work: float, advice: str = SAMPLE_OUT
     """`memory` is in bytes and `work` in multiply-adds; both are estimates."""
     if memory < 1 << 20 and work < 1 << 20:
         return
-    if memory > (most := _setting("GEMMLAB_MAX_MEMORY", _machine_memory())):
+    memory, work = min(memory, sys.float_info.max), min(work, sys.float_info.max)
+    left, flag = _left_under_ulimit()
+    most = _setting("GEMMLAB_MAX_MEMORY", min(_machine_memory(), left))
+    if memory > most:
+        origin = f"what `ulimit {flag}` leaves, or " if most == left else ""
         raise InputError(
             f"{what} needs about {memory / 1e9:.3g} GB, and the limit is {most / 1e9:.3g} GB "
-            f"(GEMMLAB_MAX_MEMORY, in bytes). {advice}"
+            f"({origin}GEMMLAB_MAX_MEMORY, in bytes). {advice}"
         )
     if work > (most := _setting("GEMMLAB_MAX_WORK", MOST_WORK)):
         raise InputError(
@@ -38,6 +43,23 @@ def _setting(name: str, default: float) -> float:
         if (value := float(text or default)) > 0:
             return value
     raise InputError(f"{name} must be a positive number such as 1e12, or inf, not {text!r}")
+
+
+def _left_under_ulimit() -> tuple[float, str]:
+    """The bytes that this process may still allocate, and the flag of ulimit that says so."""
+    if sys.platform != "linux":  # other systems lack these limits, or do not enforce them
+        return math.inf, ""
+    import resource
+
+    found = [(math.inf, "")]
+    # The columns of statm that count the pages of the whole process, and those of its data.
+    for kind, flag, column in [(resource.RLIMIT_AS, "-v", 0), (resource.RLIMIT_DATA, "-d", 5)]:
+        limit, pages = resource.getrlimit(kind)[0], 0
+        if limit != resource.RLIM_INFINITY:
+            with suppress(OSError):
+                pages = int(Path("/proc/self/statm").read_text().split()[column])
+            found.append((max(limit - pages * resource.getpagesize(), 1), flag))
+    return min(found)
 
 
 @cache

@@ -149,7 +149,7 @@ def reshape(x: object, shape: Sequence[int], *, device: DeviceLike, dtype: objec
     try:
         if not all(isinstance(size, Integral) and int(size) >= -1 for size in sizes):
             raise ValueError
-        found = np.empty(operand.values.shape, np.void(0)).reshape(sizes).shape
+        found = np.broadcast_to(0.0, operand.values.shape).reshape(sizes).shape
     except ValueError:
         raise InputError(
             f"cannot reshape {operand.values.shape}, which has {math.prod(operand.values.shape)} "

@@ -66,6 +66,16 @@ def test_each_method_loads_from_shards(tmp_path, layout, index):
         assert_same_bits(gl.load_quantized(path, name).dequantize(), weight.dequantize())
 
 
+def test_a_bias_and_arguments_of_another_method_are_named_as_unused(tmp_path):
+    write(tmp_path, "awq", index=False)
+    save_file({f"{LAYERS[0]}.bias": W[:, 0].clone()}, tmp_path / "biases.safetensors")
+    with pytest.warns(RuntimeWarning, match="and not its bias"):
+        gl.load_quantized(tmp_path, LAYERS[0])
+    with pytest.warns(RuntimeWarning, match="gptq_version is not used.* is awq"):
+        weight = gl.load_quantized(tmp_path, LAYERS[1], gptq_version=1)
+    assert_same_bits(weight.dequantize(), WEIGHTS[1].dequantize())
+
+
 def test_the_quantisers_own_configuration_file(tmp_path):
     write(tmp_path, "awq")
     (tmp_path / "config.json").write_text("{}")

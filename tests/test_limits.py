@@ -1,5 +1,8 @@
 """A request that is too large is refused before any of it is done."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -29,10 +32,71 @@ ONE = HUGE[None, None, :1, :1]
         lambda: gl.compare(HUGE, HUGE, devices=["h100", "mi300"]),
         lambda: gl.explain(HUGE, HUGE, device="h100"),
         lambda: gl.tolerance(shape=(64, 64, 64), dtype="fp16", devices="h100", seeds=10**12),
+        lambda: gl.tolerance(shape=(10**12, 64, 10**12), dtype="fp16", devices="h100"),
+        lambda: gl.mobile.add(HUGE[:, :1], HUGE[0], device="adreno"),
+        lambda: gl.mobile.reshape(HUGE, [-1], device="adreno"),
+        lambda: gl.mobile.max_pool2d(ONE, 2 * 10**6, padding=10**6, device="adreno"),
+        lambda: gl.conv_transpose2d(HUGE[None, :2, :2], ONE, stride=10**6, device="h100"),
+        lambda: gl.cast(HUGE, "bf16"),
+        lambda: gl.quantize(HUGE, "e4m3"),
+        lambda: gl.quantize(HUGE, "int4"),
+        lambda: gl.to_fnuz(ONE[0, 0].to(torch.float8_e4m3fn).expand(HUGE.shape)),
+        lambda: gl.studies.error_sweep("h100", formats="fp16", lengths=[10**12]),
+        lambda: gl.studies.scale_sweep(size=10**12),
     ],
 )
 def test_the_message_has_the_estimate_the_limit_and_a_way_out(call):
     with pytest.raises(gl.InputError, match=r"about [\d.e+]+ .* limit is .*GEMMLAB_MAX.*\. \w"):
+        call()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+@pytest.mark.parametrize(("kind", "field"), [("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")])
+def test_a_ulimit_counts_with_what_the_process_already_uses(kind, field):
+    import resource
+
+    kind, column = getattr(resource, kind), HUGE[:10_000, :1]
+    used = 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (used + 3 * 10**8, before[1]))
+    try:
+        with pytest.raises(gl.InputError, match=r"about 1\.6 GB.* limit is 0\.[23]\d* GB.*ulimit"):
+            gl.matmul(column, column.T, device="h100")
+    finally:
+        resource.setrlimit(kind, before)
+
+
+SMALL = torch.ones(32, 32, dtype=torch.float16)
+PACKED = gl.pack(gl.quantize(SMALL, "int4", group_size=32), "gptq_v2")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: gl.matmul(SMALL, SMALL, device="h100", schedule={"promote_every": n}),
+        lambda n: gl.conv2d(ONE, ONE, padding=n, device="h100"),
+        lambda n: gl.mobile.max_pool2d(ONE, 1, stride=n, device="adreno").errors(),
+        lambda n: gl.unpack(PACKED, "gptq_v2", group_size=n),
+        lambda n: gl.tolerance(shape=(8, 8, n), devices="h100"),
+    ],
+)
+def test_an_integer_past_64_bits_is_refused(call):
+    with pytest.raises(gl.InputError, match=r"below 2\*\*"):
+        call(2**70)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: gl.unpack(PACKED | {"qweight": PACKED["qweight"].to("meta")}, "gptq_v2"),
+        lambda: gl.unpack(PACKED | {"qzeros": PACKED["qzeros"].to_sparse()}, "gptq_v2"),
+        lambda: gl.scaled_mm(SMALL.view(torch.float4_e2m1fn_x2).to("meta"), SMALL, device="b200"),
+        lambda: gl.matmul(torch.nn.LazyLinear(2).weight, SMALL, device="h100"),
+        lambda: gl.tolerance(shape=(32,) * 3, inputs=lambda *_: SMALL.to("meta"), devices="h100"),
+    ],
+)
+def test_a_tensor_without_plain_values_is_refused(call):
+    with pytest.raises(gl.InputError, match="must be a dense tensor that holds its values"):
         call()
 
 

@@ -80,6 +80,16 @@ def test_files_as_people_write_them(tmp_path, content):
         ("", "is empty"),
         ("just words\n", "key: value"),
         ("seeds: &a [*a]\n", "without end"),
+        pytest.param("seeds: " + "[" * 600 + "]" * 600, "nested more than 20", id="600 brackets"),
+        pytest.param("title: " + "{a: " * 30 + "1" + "}" * 30, "nested more", id="30 braces"),
+        pytest.param("size: 1" + "0" * 400, "A smaller size", id="400 digits"),
+        ("lengths: [1,024, 4,096]\n", "line 1: 1,024 would be read as 2 numbers"),
+        ("lengths: [1,024,4,096]\n", "without thousands separators"),
+        ("lengths: [16,384]\n", "without thousands separators"),
+        ("batches: [1,500, 2,500]\n", "without thousands separators"),
+        ("seeds: [1,000]\n", "without thousands separators"),
+        ("length: 4,096\n", "line 1: length: .* without thousands separators"),
+        ("length: 4.000\n", "without thousands separators"),
         (b"size: 8\ntitle: caf\xe9\n", "line 2: not UTF-8"),
     ],
 )
@@ -87,6 +97,20 @@ def test_a_fault_is_named_in_one_line(tmp_path, content, message):
     with pytest.raises(gl.InputError, match=message) as caught:
         plan(tmp_path, content)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_lists_without_spaces(tmp_path):
+    found = plan(tmp_path, "lengths: [16,64,256]\nseeds: [0,1,2]\nbatches: [8,16, 1024]").parameters
+    assert (found.lengths, found.seeds, found.batches) == ((16, 64, 256), (0, 1, 2), (8, 16, 1024))
+    with pytest.warns(RuntimeWarning, match="64,256 is read as 2 numbers"):
+        assert plan(tmp_path, "lengths: [64,256]").parameters.lengths == (64, 256)
+
+
+def test_deeply_nested_json_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 10**6)
+    with pytest.raises(gl.InputError, match="nested too deeply"):
+        gl.load_quantized(tmp_path, "fc")
 
 
 def test_later_sources_win(tmp_path):

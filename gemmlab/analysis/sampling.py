@@ -5,12 +5,14 @@ product has there.
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 
 from gemmlab.errors import InputError
+from gemmlab.limits import require_room
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Sample:
 
 
 def read_work(work: object) -> float | None:
+    if isinstance(work, int) and work > sys.float_info.max:
+        return None
     if work is not None and not (isinstance(work, Real) and float(work) >= 1):
         raise InputError(f"sample_work is a number of multiply-adds, or None for all; got {work!r}")
     return None if work is None or float(work) == math.inf else float(work)
@@ -40,6 +44,8 @@ def sample_outputs(shape: tuple[int, int], length: int, work: float | None, seed
         outputs = max(int(work // length), 1)
         rows = min(rows, max(math.isqrt(outputs), outputs // columns))
         columns = min(columns, outputs // rows)
+    what = f"choosing among {shape[0]}×{shape[1]} outputs"
+    require_room(what, 16 * max(shape), 0, "Choose a smaller size")
     rng = np.random.default_rng(seed)
     picked = (
         np.sort(rng.permutation(n)[:count]) for n, count in zip(shape, (rows, columns), strict=True)

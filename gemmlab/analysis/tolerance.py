@@ -42,6 +42,7 @@ _FAILURE_RATE = 1e-3  # of a whole test, by the fitted tail
 _MARGIN = 1.25
 _HEAVY = 1.0  # the Weibull power past which a tail is taken for a power law
 _SEEDS_WITH_BUGS = 20
+_WORK_TO_SHUFFLE_ONE = 300  # multiply-adds that take as long
 _AGAINST = {
     "stored": "the exact product of the operands as stored",
     "given": "the exact product of the operands before their cast or quantisation",
@@ -127,6 +128,10 @@ def tolerance(
     work = 8 * count * len(targets) * sampled * source.length
     memory = 60 * count * sampled + 50 * max(source.sample) * source.length
     advice = "Choose fewer seeds, or a smaller sample_work on emulated devices"
+    if source.shuffled:
+        memory += 8 * source.shuffled
+        work += 2 * count * source.shuffled * _WORK_TO_SHUFFLE_ONE
+        advice += f", or a smaller N than {source.shuffled}"
     require_room(f"a tolerance from {count} seeds", memory, work, advice)
 
     first, plans, chosen = source.problems(0), {}, {}
@@ -223,6 +228,8 @@ def _source(
     sizes = whole_numbers(shape, "shape")
     if len(sizes) != 3:
         raise InputError(f"shape is (M, K, N), not {shape!r}")
+    if max(sizes) >= 2**63:
+        raise InputError("each size in shape must be below 2**63, as a tensor's is")
     if unfit := [key for key in ("c", "scale_a", "scale_b") if options.get(key) is not None]:
         raise InputError(f"{unfit[0]} belongs to your own operands: pass a and b in place of shape")
     bias = None if options.get("bias") is None else read_values(options["bias"], "bias")[0]

@@ -22,6 +22,7 @@ from gemmlab.devices.device import Device
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, choose
 from gemmlab.formats.records import BFLOAT16, Format
 from gemmlab.formats.rounding import round_array
+from gemmlab.formats.tensors import read_values
 from gemmlab.kernels.epilogue import Epilogue
 from gemmlab.kernels.schedule import Schedule
 from gemmlab.ops import dispatch
@@ -59,6 +60,7 @@ class Source:
     sample: tuple[int, int]
     problems: Callable[[int], Problems]
     wholes: Sequence[Problems] = ()
+    shuffled: int = 0  # the columns of a synthetic product, which each trial shuffles to pick some
 
 
 def synthetic(
@@ -78,14 +80,15 @@ def synthetic(
             a, b = family(rng, (2, max(sample), length))
         else:
             assert callable(inputs)
-            a, b = (np.asarray(inputs(rng, (count, length)), np.float64) for count in sample)
+            drawn = (read_values(inputs(rng, (n, length)), "inputs' result")[0] for n in sample)
+            a, b = (values.astype(np.float64) for values in drawn)
             if (a.shape, b.shape) != tuple((count, length) for count in sample):
                 raise InputError(f"inputs returned the shape {a.shape} for {(sample[0], length)}")
         picked = np.sort(rng.permutation(columns)[: sample[1]])
         computation = build(a[: sample[0]], b[: sample[1]], picked)
         return lambda device: computation.problem(device) if device else computation.ideal().problem
 
-    return Source(rows * columns, length, sample, problems)
+    return Source(rows * columns, length, sample, problems, shuffled=columns)
 
 
 def given(computation: Computation, work: float | None) -> Source:

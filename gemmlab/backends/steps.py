@@ -1,5 +1,6 @@
 """Run a kernel that multiplies no matrices, emulated or live."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from gemmlab.formats.tensors import to_tensor
 from gemmlab.kernels import steps
 from gemmlab.kernels.epilogue import Arithmetic, Epilogue
 from gemmlab.kernels.unit import Unit
+from gemmlab.limits import require_room
 
 _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in steps.BINARY},
@@ -67,6 +69,16 @@ class Step:
         )
         return every[..., ::down, ::across, :, :].reshape(*self.shape, height * width)
 
+    def memory(self) -> int:
+        """About the bytes that it takes to run. A pooling pads its input and copies windows."""
+        outputs, inputs = math.prod(self.shape), self.arrays[0].size
+        if "kernel_size" in self.attrs:
+            *leading, height, width = self.arrays[0].shape
+            down, across = self.attrs["padding"]
+            inputs = math.prod(leading) * (height + 2 * down) * (width + 2 * across)
+            inputs += outputs * math.prod(self.attrs["kernel_size"])
+        return 16 * outputs + 8 * inputs
+
     def counts(self) -> np.ndarray:
         """What an average divides by."""
         one = Step(self.name, {}, self.shape[-2:] if "stride" in self.attrs else (), self.attrs)
@@ -76,6 +88,7 @@ class Step:
 
 def run(step: Step, device: Device | LiveDevice) -> Outcome:
     fmt = step.output
+    require_room(f"this {step.name}", step.memory(), 0, "Pass a part of each operand")
     if isinstance(device, LiveDevice):
         with precision_flags():
             values = step.call_torch([live.place(x, device) for x in step.operands.values()]).cpu()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmlab.checkpoints.shards import read_json
+from gemmlab.checkpoints.shards import read_object
 from gemmlab.errors import InputError, warn
 from gemmlab.quant.codecs.common import Stored
 from gemmlab.quant.codecs.hub import gptq_zeros
@@ -16,6 +16,11 @@ Config = dict[str, Any]
 
 # Each method, and the tensor that marks a quantised layer.
 METHODS = {"gptq": "qweight", "awq": "qweight", "compressed-tensors": "weight_packed"}
+# The tensors that make up a weight, under any of the methods.
+WEIGHT_PARTS = (
+    "qweight", "qzeros", "scales", "g_idx",
+    "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape",
+)  # fmt: skip
 _OLDER_NAMES = {"w_bit": "bits", "q_group_size": "group_size", "checkpoint_format": "format"}
 _AWQ_VERSIONS = ("gemm", "gemv", "gemv_fast", "marlin", "exllama", "ipex", "llm-awq")
 _MUST_AGREE = ("quant_method", "bits", "group_size", "format", "sym", "desc_act")
@@ -25,14 +30,14 @@ def read_config(folder: Path) -> Config:
     """config.json's quantization_config, together with the quantiser's own file."""
     parts = []
     if (folder / "config.json").is_file():
-        model = read_json(folder / "config.json")
+        model = read_object(folder / "config.json")
         text = model["text_config"] if isinstance(model.get("text_config"), dict) else {}
         found = model.get("quantization_config") or text.get("quantization_config")
         parts.append(found or model.get("compression_config"))
     for name, method in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")]:
         if (folder / name).is_file():
             named = {} if any(parts) else {"quant_method": method}
-            parts.append(named | read_json(folder / name))
+            parts.append(named | read_object(folder / name))
     config: Config = {}
     for part in (part for part in parts if isinstance(part, dict)):
         for key, value in part.items():

@@ -7,7 +7,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from gemmlab.checkpoints.names import find_layer
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, warn
+from gemmlab.files.text import refuse_lfs_pointer
 from gemmlab.quant.codecs.fixed_groups import GGUF_BLOCK_BYTES
 from gemmlab.quant.packing import unpack
 from gemmlab.quant.quantized import Quantized
@@ -65,6 +66,7 @@ class _Reader:
 
 
 def load_gguf_layer(path: Path, layer: str) -> Quantized:
+    refuse_lfs_pointer(path)
     with path.open("rb") as stream:
         reader = _Reader(stream, path.stat().st_size)
         entries, start = _read_header(reader)
@@ -75,7 +77,8 @@ def load_gguf_layer(path: Path, layer: str) -> Quantized:
             raise InputError(f"{name} is {kind}, and only Q4_0 and Q8_0 are supported")
         if not quantised:
             raise InputError("it holds no Q4_0 or Q8_0 tensor, and only those are supported")
-        shape, kind_number, offset = entries[find_layer(layer, quantised)]
+        name = find_layer(layer, quantised)
+        shape, kind_number, offset = entries[name]
         if len(shape) != 2 or shape[0] % 32:
             raise InputError(
                 f"{layer} has the shape {shape[::-1]}, and must be a matrix in blocks of 32"
@@ -84,6 +87,8 @@ def load_gguf_layer(path: Path, layer: str) -> Quantized:
         row_bytes = shape[0] // 32 * GGUF_BLOCK_BYTES[bits]
         stream.seek(min(start + offset, reader.size))
         data = np.frombuffer(reader.read(shape[1] * row_bytes), np.uint8)
+    if f"{name}.bias" in entries:
+        warn(f"only the weight of {name} is loaded, and not its bias")
     return unpack({"data": data.reshape(shape[1], row_bytes)}, f"gguf_q{bits}_0")
 
 

@@ -9,7 +9,7 @@ from gemmlab.checkpoints import configs
 from gemmlab.checkpoints.gguf import load_gguf_layer
 from gemmlab.checkpoints.names import find_layer
 from gemmlab.checkpoints.shards import locate_tensors, read_tensor
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, warn
 from gemmlab.quant.quantized import Quantized
 
 
@@ -24,7 +24,8 @@ def load_quantized(
 
     `path` is a GPTQ, AWQ or compressed-tensors folder with its configuration, or a .gguf file.
     `layer` is a full name, or an ending that only one layer has. `gptq_version` and `wrap_zeros`
-    settle what a GPTQ checkpoint leaves open; the error says when they are needed.
+    settle what a GPTQ checkpoint leaves open; the error says when they are needed. A warning
+    names the layer's other tensors, such as a bias, which are not loaded.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must be a folder or a .gguf file, not {path!r}")
@@ -35,6 +36,7 @@ def load_quantized(
         if not place.exists():
             raise InputError("there is no such file or folder")
         if place.is_file() and place.suffix.lower() == ".gguf":
+            _warn_if_given("GGUF", gptq_version, wrap_zeros)
             return load_gguf_layer(place, str(layer))
         if place.is_file() and place.suffix.lower() != ".safetensors":
             raise InputError("a checkpoint is a folder of .safetensors files, or a .gguf file")
@@ -56,7 +58,19 @@ def _load_from_shards(
 ) -> Quantized:
     config = configs.read_config(place if place.is_dir() else place.parent)
     tensors = {name.rpartition(".")[2]: x for name, x in layer_tensors(place, layer).items()}
-    return configs.decode(config, tensors, gptq_version, wrap_zeros)
+    parts = {name: x for name, x in tensors.items() if name in configs.WEIGHT_PARTS}
+    weight = configs.decode(config, parts, gptq_version, wrap_zeros)
+    if config["quant_method"] != "gptq":
+        _warn_if_given(config["quant_method"], gptq_version, wrap_zeros)
+    if others := [name for name in tensors if name not in parts]:
+        warn(f"only the weight of {layer} is loaded, and not its {', '.join(others)}")
+    return weight
+
+
+def _warn_if_given(method: str, gptq_version: int | None, wrap_zeros: bool | None) -> None:
+    for name, value in [("gptq_version", gptq_version), ("wrap_zeros", wrap_zeros)]:
+        if value is not None:
+            warn(f"{name} is not used: it is for GPTQ, and this checkpoint is {method}")
 
 
 def layer_tensors(place: Path, layer: str) -> dict[str, torch.Tensor]:

@@ -1,6 +1,5 @@
 """A folder of safetensors files, read one tensor at a time."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from gemmlab.errors import InputError, first_line
-from gemmlab.files.text import read_text
+from gemmlab.files.text import read_json, refuse_lfs_pointer
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
+def read_object(path: Path) -> dict[str, Any]:
+    content = read_json(path)
     if not isinstance(content, dict):
         raise InputError(f"{path.name} must hold a JSON object")
     return content
@@ -27,7 +23,7 @@ def locate_tensors(path: Path) -> dict[str, Path]:
     folder = path if path.is_dir() else path.parent
     files = sorted(folder.glob("*.safetensors")) if path.is_dir() else [path]
     for index in sorted(folder.glob("*.safetensors.index.json")):
-        places = read_json(index).get("weight_map")
+        places = read_object(index).get("weight_map")
         if not isinstance(places, dict):
             raise InputError(f"{index.name} has no weight_map")
         if path.is_dir() or path.name in places.values():
@@ -63,6 +59,7 @@ def read_tensor(name: str, file: Path) -> torch.Tensor:
 def _open(file: Path) -> Any:
     if not file.is_file():
         raise InputError(f"the shard {file.name} is missing")
+    refuse_lfs_pointer(file)
     try:
         return safe_open(file, "pt")
     except (SafetensorError, OSError) as error:

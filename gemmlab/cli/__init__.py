@@ -4,12 +4,13 @@ import argparse
 import io
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import gemmlab
 from gemmlab.cli import analyses, checks, hardware, reports
-from gemmlab.errors import GemmlabError, InputError
+from gemmlab.errors import GemmlabError, InputError, first_line, warn
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,17 +18,42 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    format_warning, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
         arguments = _parser().parse_args(argv)
         return int(arguments.run(arguments))
     except GemmlabError as error:
         print(f"gemmlab: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else getattr(error, "exit_status", 1)
+    except MemoryError as error:
+        print(f"gemmlab: out of memory: {first_line(error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("gemmlab: interrupted", file=sys.stderr)
         return 130
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+        warnings.formatwarning = format_warning
+
+
+def _one_line(message: Warning | str, *details: Any, **more: Any) -> str:
+    return f"gemmlab: warning: {message}\n"
+
+
+class _StoreLast(argparse.Action):
+    """As argparse's default action, but it says so when a repeated flag drops a value."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier not in (self.default, values):
+            warn(f"{option_string} is given twice: {values} is used, and {earlier} is not")
+        setattr(namespace, self.dest, values)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation would stop working when a later flag came to share it.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=run)
+        sub.register("action", None, _StoreLast)
         return sub.add_argument
 
     for group in (reports, analyses, hardware, checks):

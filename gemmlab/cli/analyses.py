@@ -3,11 +3,12 @@
 import argparse
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import gemmlab
-from gemmlab.cli.flags import Command, assignments, files, items, one_device
+from gemmlab.cli.flags import Command, assignments, files, items, one_device, whole_numbers
 from gemmlab.errors import InputError, first_line
 
 _EXTRAS = {
@@ -38,7 +39,7 @@ def add_commands(command: Command) -> None:
     add = _shared(command("tolerance", _tolerance, "derive a test's atol and rtol"), "*")
     _add_devices(add)
     add("--shape", metavar="MxKxN", help="draw operands of this shape, in place of files")
-    add("--inputs", default="Gaussian", help="their family; default: Gaussian")
+    add("--inputs", help="their family; default: Gaussian")
     add(
         "--against",
         default="stored",
@@ -51,7 +52,7 @@ def add_commands(command: Command) -> None:
 
 
 def _shared(add: Any, count: str = "+") -> Any:
-    add("files", nargs=count, metavar="FILE", help=".safetensors, .npy, .npz or .pt")
+    add("files", nargs=count, metavar="FILE", help=".safetensors, .npy, .npz, .pt or .bin")
     add("--operands", metavar="ROLE=NAME,...", help=f"the roles are x, w, b, {', '.join(_EXTRAS)}")
     add("--checkpoint", metavar="PATH", help="take an integer weight from this quantised model")
     add("--layer", metavar="NAME", help="the layer of that checkpoint")
@@ -81,7 +82,6 @@ def _add_devices(add: Any) -> None:
 
 def _compare(arguments: argparse.Namespace) -> int:
     devices, (a, b, options) = _devices(arguments), _computation(arguments)
-    options.pop("output", None)
     limits = {"atol": arguments.atol, "rtol": arguments.rtol}
     return _print(gemmlab.compare(a, b, devices=devices, **limits, **options), arguments)
 
@@ -89,9 +89,8 @@ def _compare(arguments: argparse.Namespace) -> int:
 def _explain(arguments: argparse.Namespace) -> int:
     element = arguments.element
     if element and re.fullmatch(r"\s*-?\d+(\s*,\s*-?\d+)*\s*", element):
-        element = tuple(map(int, items(element)))
+        element = whole_numbers(element, "--element")
     device, (a, b, options) = one_device(arguments), _computation(arguments)
-    options.pop("output", None)
     return _print(gemmlab.explain(a, b, device=device, element=element, **options), arguments)
 
 
@@ -100,17 +99,20 @@ def _tolerance(arguments: argparse.Namespace) -> int:
     if arguments.shape:
         if not re.fullmatch(r"\d+([x×,]\d+){2}", arguments.shape.lower().replace(" ", "")):
             raise InputError(f"--shape must read like 128x4096x4096, not {arguments.shape!r}")
-        shape = tuple(map(int, re.findall(r"\d+", arguments.shape)))
+        shape = whole_numbers(arguments.shape, "--shape")
     devices, (a, b, options) = _devices(arguments), _computation(arguments)
-    options.pop("output", None)
-    options |= {key: getattr(arguments, key) for key in ("inputs", "against", "seeds")}
+    options |= {"against": arguments.against, "seeds": arguments.seeds}
+    if arguments.inputs is not None:
+        options["inputs"] = arguments.inputs
+    if arguments.files and arguments.inputs == "Gaussian":  # tolerance refuses any other
+        _note("--inputs is not used, as the operands come from the files")
     if arguments.against.lower().partition(":")[0] in ("cpu", "cuda"):
         options["against"] = gemmlab.live_device(arguments.against)
     return _print(gemmlab.tolerance(a, b, devices=devices, shape=shape, **options), arguments)
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
-    a, b, options = _computation(arguments)
+    a, b, options = _computation(arguments, takes_output=True)
     if "output" not in options:
         raise InputError(
             "the files hold no tensor named output, out or y: name it with --operands output=NAME"
@@ -129,7 +131,9 @@ def _devices(arguments: argparse.Namespace) -> list[Any]:
     return devices
 
 
-def _computation(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+def _computation(
+    arguments: argparse.Namespace, takes_output: bool = False
+) -> tuple[Any, Any, dict[str, Any]]:
     from gemmlab.files.layer import read_roles
 
     options = {key: getattr(arguments, key) for key in (*_OPTIONS, "schedule")}
@@ -144,12 +148,20 @@ def _computation(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any
         return None, None, options
 
     roles = assignments(arguments.operands or "", "--operands", "x=NAME,w=NAME")
-    tensors: dict[str, Any] = read_roles(arguments.files, roles, _EXTRAS, not arguments.checkpoint)
+    unwanted = [] if takes_output else ["output"]
+    if arguments.checkpoint:
+        unwanted.append("w")
+    found, description = read_roles(arguments.files, roles, _EXTRAS, unwanted)
+    tensors: dict[str, Any] = dict(found)
     if arguments.checkpoint:
         tensors["w"] = gemmlab.load_quantized(arguments.checkpoint, arguments.layer)
+        description += f"; w is {arguments.layer} of the checkpoint"
+    _note(description)
     x, is_linear = tensors.pop("x"), "w" in tensors
     second = tensors.pop("w" if is_linear else "b")
     if "c" in tensors:
+        if arguments.checkpoint:
+            raise InputError("a checkpoint's weight takes a bias, not c: pass --operands bias=NAME")
         second, options["op"] = (
             second.T if is_linear else second,
             "addmm" if x.dim() == 2 else "baddbmm",
@@ -157,6 +169,11 @@ def _computation(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any
     elif is_linear or ("bias" in tensors and not {"scale_a", "scale_b"} & tensors.keys()):
         second, options["op"] = second if is_linear else second.T, "linear"
     return x, second, options | tensors
+
+
+def _note(text: str) -> None:
+    """On stderr, so that stdout holds the answer alone."""
+    print(f"gemmlab: {text}", file=sys.stderr)
 
 
 def _print(answer: Any, arguments: argparse.Namespace) -> int:

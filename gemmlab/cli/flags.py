@@ -1,8 +1,9 @@
 """Read the values that several commands take."""
 
 import argparse
+import os
+import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gemmlab
@@ -18,7 +19,19 @@ def items(text: str) -> list[str]:
 
 def files(text: str) -> list[str]:
     """Names separated by commas, unless a file has that whole name."""
-    return [text] if Path(text).expanduser().exists() else items(text)
+    return [text] if os.path.exists(os.path.expanduser(text)) else items(text)
+
+
+def whole_numbers(text: str, flag: str) -> tuple[int, ...]:
+    """The numbers in text such as 3,5 or 128x64x32, where no comma may group thousands."""
+    has_other_separator = re.search(r"[xX×]|,\s", text)
+    for group in re.findall(r"(?<=\d),(\d{3})(?!\d)", text):
+        if group.startswith("0") or has_other_separator:
+            raise InputError(f"{flag} is {text!r}: write its numbers without thousands separators")
+    numbers = re.findall(r"-?\d+", text)
+    if max(map(len, numbers)) > 100:
+        raise InputError(f"{flag} has a number of more than 100 digits")
+    return tuple(map(int, numbers))
 
 
 def assignments(text: str, flag: str, example: str) -> dict[str, str]:

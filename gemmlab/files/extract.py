@@ -1,13 +1,15 @@
 """Save one layer's weights and real activations from a Hugging Face language model."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from gemmlab.errors import InputError, first_line, unknown_name
+from gemmlab.errors import InputError, first_line, unknown_name, warn
+from gemmlab.files.text import refuse_lfs_pointer
 
 DEFAULT_TEXT = (
     "The harbour town woke late in winter. Fishing boats waited at the quay while their crews "
@@ -26,11 +28,13 @@ def load_model(model: str, dtype: torch.dtype | str = "auto") -> tuple[Any, Any]
     except ImportError:
         raise InputError("reading a model needs transformers: pip install transformers") from None
     try:
+        for file in Path(model).glob("*.safetensors"):
+            refuse_lfs_pointer(file)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         network = transformers.AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
         raise InputError(f"cannot load the model {model!r}: {first_line(error)}") from None
     return tokenizer, network.eval()
 
@@ -40,12 +44,14 @@ def extract_layer(
 ) -> dict[str, torch.Tensor]:
     """Run `model` (a hub name or a folder) on `text`, and save what reaches one linear layer.
 
-    The file holds x, of shape (tokens, in), and w, of shape (out, in).
+    The file holds x, of shape (tokens, in), and w, of shape (out, in). It may replace an
+    earlier extraction, with a warning, and no other file.
     """
     if out.suffix != ".safetensors":
         raise InputError(f"the output must be a .safetensors file, not {out}")
     if not text.strip():
         raise InputError("the text is empty, so it gives no activations")
+    replaced = _earlier_source(out) if out.exists() else None
     tokenizer, network = load_model(model)
     from transformers.pytorch_utils import Conv1D
 
@@ -61,8 +67,17 @@ def extract_layer(
         seen.append(arguments[0].reshape(-1, arguments[0].shape[-1]).clone())
 
     module.register_forward_pre_hook(keep)
-    with torch.no_grad():
-        network(**tokenizer(text, return_tensors="pt", truncation=True))
+    encoded = tokenizer(text, return_tensors="pt", truncation=True)
+    kept, count = encoded.input_ids.shape[1], len(tokenizer(text, verbose=False).input_ids)
+    if kept < count:
+        warn(f"the text has {count} tokens, and the model takes {kept}: the rest is not used")
+    try:
+        with torch.no_grad():
+            network(**encoded)
+    except IndexError as error:  # a tokenizer need not know how many positions its model has
+        raise InputError(
+            f"the model fails on the text's {kept} tokens ({first_line(error)}): try a shorter text"
+        ) from None
     if not seen:
         raise InputError(f"the model did not call {matches[0]} on this text: choose another layer")
     # GPT-2's Conv1D stores its weight as (in, out).
@@ -73,4 +88,15 @@ def extract_layer(
         save_file(tensors, out, metadata={"source": f"{model}, {matches[0]}"})
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {out}: {first_line(error)}") from None
+    if replaced:
+        warn(f"{out} held an earlier extraction ({replaced}), which is replaced")
     return tensors
+
+
+def _earlier_source(out: Path) -> str:
+    """The model and the layer that this file was extracted from. Any other file is refused."""
+    with suppress(OSError, SafetensorError), safe_open(out, "pt") as opened:
+        source = (opened.metadata() or {}).get("source")
+        if source and set(opened.keys()) == {"x", "w"}:
+            return source
+    raise InputError(f"{out} exists, and is not from gemmlab extract: remove it, or name another")

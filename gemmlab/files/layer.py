@@ -1,148 +1,176 @@
-"""Pick the two operands of a product out of a user's tensor files."""
+"""Read the operands of a product from a user's tensor files, and say what was taken and left."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import permutations
-from pathlib import Path
 
 import torch
 
-from gemmlab.errors import InputError, choose, unknown_name
-from gemmlab.files.tensors import load_tensors
+from gemmlab.errors import InputError, unknown_name, warn
+from gemmlab.files.entries import Entry, list_entries
+from gemmlab.files.roles import (
+    HOW,
+    implied_activations,
+    implied_bias,
+    implied_operands,
+    spelled_roles,
+)
+from gemmlab.files.tensors import open_tensors
 from gemmlab.formats.records import FORMATS
+from gemmlab.limits import require_room
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-# Each role, and the tensor names that take it without being asked.
-ROLES = {
-    "x": ("x", "a", "input", "inputs", "activation", "activations"),
-    "w": ("w", "weight", "weights"),
-    "b": ("b",),
-}
-_HOW = (
-    "name them with --operands (OPERANDS= in make): x=NAME,w=NAME for x times the transpose of w, "
-    "or x=NAME,b=NAME for x times b"
-)
 
 
 @dataclass(frozen=True)
 class Operands:
-    """The float64 matrices of left @ right. `left` is None when the files hold weights alone."""
+    """The float64 matrices of left @ right. `left` is None when the files hold weights alone.
+
+    `description` is one line on what was taken and left. `unused` lists the latter, or is empty.
+    """
 
     left: torch.Tensor | None
     right: torch.Tensor
     names: dict[str, str]
     formats: dict[str, str]
+    description: str
+    unused: str
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """The entries of all the files together. `source` names the files in messages."""
+
+    source: str
+    entries: dict[str, Entry]
+
+    def shapes(self, without: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+        return {
+            name: entry.shape
+            for name, entry in self.entries.items()
+            if entry.shape is not None and name not in without
+        }
+
+    def require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not isinstance(name, str) or name not in self.entries:
+                message = str(unknown_name("tensor", name, self.entries))
+                raise InputError(f"{self.source}: {message[:400]}{'…' * (len(message) > 400)}")
+
+    def read(self, name: str) -> torch.Tensor:
+        entry = self.entries[name]
+        if not entry.read:
+            raise InputError(f"{self.source}: {name} is {entry.fault}")
+        advice = "Save fewer of its rows"
+        require_room(f"{name} of {self.source}", 16 * math.prod(entry.shape or ()), 0, advice)
+        return entry.read()
+
+    def unused(self, names: Mapping[str, str]) -> str:
+        return list_entries((n for n in self.entries if n not in names.values()), self.entries)
+
+    def describe(self, names: Mapping[str, str]) -> str:
+        taken = (f"{list_entries([name], self.entries)} as {role}" for role, name in names.items())
+        return f"took {', '.join(taken)}; left {self.unused(names) or 'nothing'}"
 
 
 def read_operands(files: Files, roles: Mapping[str, str] | None = None) -> Operands:
-    """Load the files, and take the operands that `roles` names or that names and shapes imply."""
-    tensors, source = _load(files)
-    names = _chosen(roles, tensors, source) if roles else _implied(tensors, source)
-    matrices = {role: _matrix(tensors[name], role, name, source) for role, name in names.items()}
+    """Take the operands that `roles` names, or that names and shapes imply. No others are read."""
+    with _open(files) as contents:
+        names = _factors(spelled_roles(roles or {}), contents)
+        tensors = {role: contents.read(name) for role, name in names.items()}
+    source = contents.source
+    matrices = {role: _matrix(tensors[role], role, name, source) for role, name in names.items()}
     left, right = matrices.get("x"), matrices["w"].T if "w" in matrices else matrices["b"]
     if left is not None and left.shape[1] != right.shape[0]:
         role, other = ("w", "b") if "w" in names else ("b", "w")
         fits = left.shape[1] == right.shape[1]
         hint = f"; if it is transposed, pass --operands x={names['x']},{other}={names[role]}"
         raise InputError(
-            f"{source}: {names['x']} {tuple(tensors[names['x']].shape)} and {names[role]} "
-            f"{tuple(tensors[names[role]].shape)} do not fit: the inner sizes {left.shape[1]} and "
+            f"{source}: {names['x']} {tuple(tensors['x'].shape)} and {names[role]} "
+            f"{tuple(tensors[role].shape)} do not fit: the inner sizes {left.shape[1]} and "
             f"{right.shape[0]} differ{hint if fits else ''}"
         )
-    formats = {
-        role: str(tensors[name].dtype).removeprefix("torch.") for role, name in names.items()
-    }
-    return Operands(left, right, names, formats)
+    formats = {role: str(x.dtype).removeprefix("torch.") for role, x in tensors.items()}
+    return Operands(left, right, names, formats, contents.describe(names), contents.unused(names))
 
 
 def read_roles(
-    files: Files, roles: Mapping[str, str], extras: Mapping[str, Sequence[str]], weight: bool
-) -> dict[str, torch.Tensor]:
-    """The tensors as they are stored, by role: x, then w or b if a `weight` is wanted, and extras.
+    files: Files,
+    roles: Mapping[str, str],
+    extras: Mapping[str, Sequence[str]],
+    unwanted: Collection[str] = (),
+) -> tuple[dict[str, torch.Tensor], str]:
+    """The tensors as they are stored, by role, and one line on what was taken and left.
 
-    `extras` gives each further role the names that take it without being asked.
+    The roles are x, w or b, and `extras`, which gives each further role the names that take it
+    without being asked. A tensor whose role is `unwanted` is left. If w is, x alone is looked for.
     """
-    tensors, source = _load(files)
-    names = {
-        choose("operand role", role, ["x", "a", "w", "b", *extras]): n for role, n in roles.items()
-    }
-    for role, usual in extras.items():
-        found = [name for name in tensors if name.lower() in usual and name not in names.values()]
-        names = ({role: found[0]} if found else {}) | names
-    _require(names.values(), tensors, source)
-    picked = {role: tensors[names.pop(role)] for role in extras if role in names}
-    rest = {name: x for name, x in tensors.items() if all(x is not y for y in picked.values())}
-    if weight:
-        names = _chosen(names, tensors, source) if names else _implied(rest, source)
-    else:
-        usual = [name for name in rest if name.lower() in ROLES["x"] or len(rest) == 1]
-        names = dict(zip("x", names.values() or usual, strict=False))
-    if "x" not in names:
-        raise InputError(f"{source}: cannot tell the first operand among {', '.join(rest)}; {_HOW}")
-    return {role: tensors[name] for role, name in names.items()} | picked
+    given = spelled_roles(roles, extras)
+    with _open(files) as contents:
+        contents.require(given.values())
+        others = {role: given[role] for role in extras if role in given}
+        for role, usual in extras.items():
+            found = [name for name in contents.shapes(given.values()) if name.lower() in usual]
+            if found:
+                others.setdefault(role, found[0])
+        factors = {role: name for role, name in given.items() if role not in extras}
+
+        if "w" in unwanted:
+            shapes = contents.shapes([*given.values(), *others.values()])
+            first = factors.get("x") or implied_activations(shapes)
+            names = {"x": first} if first else {}
+        else:
+            names = _factors(factors, contents, others.values())
+            if not factors and not {"bias", "c"} & others.keys():
+                bias = implied_bias(names, contents.shapes(others.values()))
+                others |= {"bias": bias} if bias else {}
+        if "x" not in names:
+            listed = list_entries(contents.entries, contents.entries)
+            raise InputError(
+                f"{contents.source}: cannot tell the first operand among {listed}; {HOW}"
+            )
+        names |= {role: others[role] for role in extras if role in others and role not in unwanted}
+        return {role: contents.read(n) for role, n in names.items()}, contents.describe(names)
 
 
-def _load(files: Files) -> tuple[dict[str, torch.Tensor], str]:
-    paths = [Path(p) for p in ([files] if isinstance(files, str | os.PathLike) else files)]
-    source = " and ".join(map(str, paths))
-    tensors: dict[str, torch.Tensor] = {}
-    for path in paths:
-        loaded = load_tensors(path)
-        if clash := tensors.keys() & loaded.keys():
-            raise InputError(f"{source} both hold a tensor named {min(clash)!r}: rename one")
-        tensors |= loaded
-    return tensors, source
+@contextmanager
+def _open(files: Files) -> Iterator[_Contents]:
+    paths = [files] if isinstance(files, str) or not isinstance(files, Iterable) else list(files)
+    entries: dict[str, Entry] = {}
+    with ExitStack() as stack:
+        opened = [stack.enter_context(open_tensors(path)) for path in paths]
+        source = " and ".join(map(str, paths))
+        for found in opened:
+            for name, entry in found.items():
+                earlier = entries.get(name)
+                if earlier and earlier.shape is not None and entry.shape is not None:
+                    raise InputError(f"{source} both hold a tensor named {name!r}: rename one")
+                if earlier is None or earlier.shape is None:
+                    entries[name] = entry
+        yield _Contents(source, entries)
 
 
-def _require(names: Iterable[str], tensors: dict[str, torch.Tensor], source: str) -> None:
-    for name in names:
-        if name not in tensors:
-            message = str(unknown_name("tensor", name, tensors))
-            raise InputError(f"{source}: {message[:400]}{'…' * (len(message) > 400)}")
-
-
-def _chosen(
-    roles: Mapping[str, str], tensors: dict[str, torch.Tensor], source: str
+def _factors(
+    given: dict[str, str], contents: _Contents, taken: Collection[str] = ()
 ) -> dict[str, str]:
-    names = {
-        choose("operand role", role, ["x", "a", "w", "b"]): name for role, name in roles.items()
-    }
-    if "a" in names and "x" not in names:
-        names["x"] = names.pop("a")
-    if "a" in names or ("w" in names) == ("b" in names):
-        raise InputError(f"the operands are {', '.join(roles)}: {_HOW}")
-    _require(names.values(), tensors, source)
-    return names
-
-
-def _implied(tensors: dict[str, torch.Tensor], source: str) -> dict[str, str]:
-    matrices = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if tensor.dim() >= 2 or name.lower() in ROLES["x"]
-    }
-    named = [(role, name) for name in matrices for role in ROLES if name.lower() in ROLES[role]]
-    roles = sorted(role for role, _ in named)
-    if roles in (["w", "x"], ["b", "x"]) or (roles in (["w"], ["b"]) and len(matrices) == 1):
-        return dict(named)
-    if len(matrices) == 1 and not roles and next(iter(matrices.values())).dim() == 2:
-        return {"w": next(iter(matrices))}
-    if len(matrices) == 2:
-        fitting = [
-            {"x": first, role: second}
-            for first, second in permutations(matrices)
-            for role, axis in (("b", 0), ("w", 1))
-            if matrices[second].dim() == 2
-            and matrices[first].shape[-1:] == matrices[second].shape[axis : axis + 1]
-        ]
-        # x·wᵀ and w·xᵀ hold the same dot products, so they count as one reading.
-        if len(fitting) == 1 or (len(fitting) == 2 and all("w" in names for names in fitting)):
-            return fitting[0]
-    listed = [f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items()]
-    shown = ", ".join(listed[:6]) + (f" and {len(listed) - 6} more" if len(listed) > 6 else "")
-    raise InputError(f"{source}: cannot tell two operands that fit among {shown}; {_HOW}")
+    """The names of x and of w or b: those `given`, or else those that the files imply."""
+    if given:
+        if ("w" in given) == ("b" in given):
+            raise InputError(f"the operands are {', '.join(given)}: {HOW}")
+        contents.require(given.values())
+        names = given
+    elif reading := implied_operands(contents.shapes(taken)):
+        names = reading.names
+        if reading.is_guess:
+            warn(f"{contents.source}: {names['w']} is only guessed to be the weight; {HOW}")
+    else:
+        listed = list_entries(contents.entries, contents.entries)
+        raise InputError(
+            f"{contents.source}: cannot tell two operands that fit among {listed}; {HOW}"
+        )
+    return {role: names[role] for role in ("x", "w", "b") if role in names}
 
 
 def _matrix(tensor: torch.Tensor, role: str, name: str, source: str) -> torch.Tensor:

@@ -4,6 +4,7 @@ YAML's own typing is not used, since it reads `1e-3` as text, `no` as false and 
 scalar stays text until the record's field says what it is.
 """
 
+import re
 import typing
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -13,6 +14,7 @@ import yaml
 
 from gemmlab.errors import InputError, unknown_name
 from gemmlab.files.text import read_text
+from gemmlab.files.thousands import check_commas
 from gemmlab.formats.records import get_format
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ R = TypeVar("R", bound="Record")
 Place = tuple[str | int, ...]
 
 _MOST_VALUES = 100_000
+_MOST_LEVELS = 20
 
 
 class Record(pydantic.BaseModel):
@@ -33,7 +36,9 @@ def _as_list(value: object) -> object:
 
 
 def _as_whole_number(value: object) -> object:
-    """Let `1e4` mean 10000."""
+    """Let `1e4` mean 10000, and do not let `1.000` mean 1."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,' ]\d{3})+", value):
+        raise InputError(f"write a whole number without thousands separators, not {value}")
     if isinstance(value, str) and "e" in value.lower():
         try:
             return float(value)
@@ -97,11 +102,16 @@ def _record_in(annotation: Any) -> type[Record] | None:
 
 
 def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
+    too_deep = InputError(
+        f"{path}: it is nested more than {_MOST_LEVELS} levels deep, or its anchors expand "
+        "without end"
+    )
+
     def convert(node: yaml.Node, place: Place) -> Any:
-        if len(lines) > _MOST_VALUES or len(place) > 20:
-            raise InputError(
-                f"{path}: its anchors expand without end, or past {_MOST_VALUES} values"
-            )
+        if len(place) > _MOST_LEVELS:
+            raise too_deep
+        if len(lines) > _MOST_VALUES:
+            raise InputError(f"{path}: it holds or expands to more than {_MOST_VALUES} values")
         lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
             if place and node.tag.endswith(":null") and not node.value:
@@ -110,11 +120,14 @@ def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
                 )
             return None if node.tag.endswith(":null") else node.value.strip()
         if isinstance(node, yaml.SequenceNode):
+            check_commas(node, path)
             return [convert(item, (*place, i)) for i, item in enumerate(node.value)]
         mapping: dict[str, Any] = {}
         for key_node, value in node.value:
-            key = str(key_node.value).strip().lower().replace("-", "_").replace(" ", "_")
             line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{path}, line {line}: a key must be a word, without brackets")
+            key = key_node.value.strip().lower().replace("-", "_").replace(" ", "_")
             if key in mapping:
                 first = lines[*place, key]
                 raise InputError(f"{path}, line {line}: the key {key} is also set on line {first}")
@@ -130,6 +143,8 @@ def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{tab}") from None
     except yaml.YAMLError:
         raise InputError(f"{path}: not a YAML file: it holds control characters") from None
+    except RecursionError:
+        raise too_deep from None
     if root is None:
         raise InputError(f"{path} is empty: expected lines of the form `key: value`")
     data = convert(root, ())

@@ -1,97 +1,99 @@
-"""Load tensor files without running code from them."""
+"""Load tensor files without running code from them, and without reading more than is wanted."""
 
+import math
 import os
-import pickle
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
+from safetensors.torch import load_file
 
-from gemmlab.errors import InputError, first_line
+from gemmlab.errors import InputError, first_line, warn
+from gemmlab.files.entries import Entry, list_entries
+from gemmlab.files.numpy_files import open_numpy
+from gemmlab.files.text import refuse_lfs_pointer
+from gemmlab.files.torch_files import open_torch
+from gemmlab.limits import require_room
+
+_NAME_THEM = "Commands and gl.studies.load_layer read only the tensors that they multiply"
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """The named CPU tensors in a .safetensors, .npz, .npy or .pt file.
+    """The named CPU tensors in a .safetensors, .npz, .npy, .pt or .bin file.
 
     A file with one unnamed array gives it the file's stem as its name. Nested containers in a .pt
-    file give dotted names. Pickled objects are refused.
+    file give dotted names. Items that are not tensors are left out, with a warning. Pickled
+    objects are never loaded. The tensors stay as they are if the file changes afterwards.
     """
-    file = Path(path).expanduser()
-    reader = _READERS.get(file.suffix.lower())
-    if not file.is_file():
-        cause = "it is a folder" if file.is_dir() else "there is no such file"
-        raise InputError(f"cannot read tensors from {file}: {cause}")
-    if reader is None:
-        raise InputError(f"cannot read {file}: a tensor file ends in {', '.join(_READERS)}")
-    try:
-        tensors = reader(file)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # each reader has its own errors for a damaged file
-        raise InputError(f"cannot read {file} as {file.suffix}: {first_line(error)}") from None
-    if not tensors:
-        raise InputError(f"{file} holds no tensors")
+    with open_tensors(path) as entries:
+        require_room(f"loading {path}", Path(path).expanduser().stat().st_size, 0, _NAME_THEM)
+        tensors = {name: entry.read() for name, entry in entries.items() if entry.read}
+    if left := [name for name in entries if name not in tensors]:
+        warn(f"{path}: left out {list_entries(left, entries)}")
     return tensors
 
 
-def _read_safetensors(file: Path) -> dict[str, torch.Tensor]:
-    from safetensors.torch import load_file
+@contextmanager
+def open_tensors(path: str | os.PathLike[str]) -> Iterator[dict[str, Entry]]:
+    """The file's entries by name, which can be read inside the block."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a tensor file is given by its path, not as a {type(path).__name__}")
+    file = Path(os.path.expanduser(path))
+    if not os.path.isfile(file):
+        cause = "it is a folder" if os.path.isdir(file) else "there is no such file"
+        raise InputError(f"cannot read tensors from {file}: {cause}")
+    if file.suffix.lower() not in _OPENERS:
+        raise InputError(f"cannot read {file}: a tensor file ends in {', '.join(_OPENERS)}")
 
-    return load_file(file)
+    def read(name: str, entry: Entry) -> torch.Tensor:
+        assert entry.read and entry.shape is not None
+        with _naming_faults(file):
+            try:
+                return entry.read()
+            except MemoryError:
+                count = math.prod(entry.shape)
+                raise InputError(f"the {count:.3g} values of {name} do not fit in memory") from None
+
+    with ExitStack() as stack:
+        with _naming_faults(file):
+            refuse_lfs_pointer(file)
+            entries = stack.enter_context(_OPENERS[file.suffix.lower()](file))
+        if not any(entry.read for entry in entries.values()):
+            others = f", only {list_entries(entries, entries)}" if entries else ""
+            raise InputError(f"{file} holds no tensors{others}")
+        yield {
+            name: replace(entry, read=partial(read, name, entry)) if entry.read else entry
+            for name, entry in entries.items()
+        }
 
 
-def _read_numpy(file: Path) -> dict[str, torch.Tensor]:
-    with file.open("rb") as stream:
-        if not stream.read(6).startswith((b"\x93NUMPY", b"PK")):
-            raise InputError(f"cannot read {file}: it is not a NumPy file")
-        stream.seek(0)
-        try:
-            loaded = np.load(stream, allow_pickle=False)
-            arrays = {file.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except ValueError as error:
-            if "allow_pickle" not in str(error):
-                raise
-            raise _pickled(file) from None
-    for name, array in arrays.items():
-        if array.dtype.kind not in "biuf":
-            raise InputError(
-                f"cannot read {file}: {name!r} has the type {array.dtype}, not real numbers. "
-                "NumPy files do not record bfloat16 or FP8 types: save those as .safetensors"
-            )
-    return {
-        name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-        for name, array in arrays.items()
-    }
-
-
-def _read_torch(file: Path) -> dict[str, torch.Tensor]:
-    def walk(item: object, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-        if isinstance(item, torch.Tensor):
-            yield name or file.stem, item.detach()
-        elif isinstance(item, Mapping | list | tuple):
-            for key, value in item.items() if isinstance(item, Mapping) else enumerate(item):
-                yield from walk(value, f"{name}.{key}" if name else str(key))
-
+@contextmanager
+def _naming_faults(file: Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return dict(walk(torch.load(file, map_location="cpu", weights_only=True), ""))
-    except pickle.UnpicklingError:
-        raise _pickled(file) from None
+        yield
+    except InputError as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+    except RecursionError:
+        raise InputError(f"cannot read {file}: its containers are nested too deeply") from None
+    except Exception as error:  # each reader has its own errors for a damaged file
+        raise InputError(f"cannot read {file} as {file.suffix}: {first_line(error)}") from None
 
 
-def _pickled(file: Path) -> InputError:
-    return InputError(
-        f"cannot read {file}: it is damaged or holds pickled objects, which could run code. "
-        "Save plain tensors, or a dict of them such as model.state_dict()"
-    )
+@contextmanager
+def _open_safetensors(file: Path) -> Iterator[dict[str, Entry]]:
+    mapped = load_file(file)  # views of the mapped file, which take no memory until they are read
+    yield {name: Entry(tuple(view.shape), view.clone) for name, view in mapped.items()}
 
 
-_READERS: dict[str, Callable[[Path], dict[str, torch.Tensor]]] = {
-    ".safetensors": _read_safetensors,
-    ".npz": _read_numpy,
-    ".npy": _read_numpy,
-    ".pt": _read_torch,
-    ".pth": _read_torch,
+_OPENERS: dict[str, Callable[[Path], AbstractContextManager[dict[str, Entry]]]] = {
+    ".safetensors": _open_safetensors,
+    ".npz": open_numpy,
+    ".npy": open_numpy,
+    ".pt": open_torch,
+    ".pth": open_torch,
+    ".bin": open_torch,
+    ".ckpt": open_torch,
 }

@@ -8,7 +8,7 @@ import torch
 from gemmlab.errors import InputError, choose
 from gemmlab.formats.records import get_format
 from gemmlab.formats.rounding import OVERFLOWS, ROUNDINGS, require_subnormals, round_array
-from gemmlab.formats.tensors import read_values, to_tensor
+from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 
 
 def cast(
@@ -42,4 +42,5 @@ def cast(
         raise InputError(f"seed= applies to rounding='stochastic' only, not to {rounding!r}")
     require_subnormals()
     values, _ = read_values(x, "x")
+    require_room_to_copy("x", values.size, 8)
     return to_tensor(round_array(values, fmt, rounding, overflow, rng), fmt)

@@ -7,6 +7,12 @@ import torch
 
 from gemmlab.errors import InputError, first_line
 from gemmlab.formats.records import FLOAT32, FLOAT64, FORMATS, Format
+from gemmlab.limits import require_room
+
+_INTEGER_TYPES = (
+    torch.bool, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.uint8, torch.uint16, torch.uint32, torch.uint64,
+)  # fmt: skip
 
 
 def read_values(x: object, name: str) -> tuple[np.ndarray, Format | None]:
@@ -24,14 +30,32 @@ def read_values(x: object, name: str) -> tuple[np.ndarray, Format | None]:
         raise InputError(f"{name} has masked elements: fill them first, as with {name}.filled(0)")
     try:
         array = np.asarray(x)
+    except MemoryError as error:
+        raise InputError(f"{name} does not fit in memory: {first_line(error)}") from None
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name} is not a rectangular array: {first_line(error)}") from None
     fmt = FORMATS.get(array.dtype.name)
     stored = without_repeats(array)
+    require_room_to_copy(name, stored.size, 8)
     with np.errstate(invalid="ignore"):
         values = stored.astype(fmt.carrier) if fmt else _exact_float64(stored, name)
     typed = isinstance(x, np.generic) or hasattr(x, "__array__")
     return np.broadcast_to(values, array.shape), fmt if typed else None
+
+
+def require_dense(x: torch.Tensor, name: str) -> None:
+    if x.is_meta or torch.nn.parameter.is_lazy(x):
+        raise InputError(f"{name} must be a dense tensor that holds its values, and it holds none")
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise InputError(
+            f"{name} must be a dense tensor that holds its values, not a sparse, nested or "
+            "quantised one"
+        )
+
+
+def require_room_to_copy(name: str, count: int, bytes_each: int) -> None:
+    what = f"converting the {count} values of {name}"
+    require_room(what, bytes_each * count, 0, f"Pass a part of {name}")
 
 
 def without_repeats(x: np.ndarray) -> np.ndarray:
@@ -55,14 +79,14 @@ def to_tensor(values: np.ndarray, fmt: Format) -> torch.Tensor:
 
 
 def _read_tensor(x: torch.Tensor, name: str) -> tuple[np.ndarray, Format | None]:
-    if x.layout != torch.strided or x.is_meta or x.is_nested or x.is_quantized:
-        raise InputError(f"{name} must be a dense tensor that holds its values")
+    require_dense(x, name)
     fmt = FORMATS.get(str(x.dtype).removeprefix("torch."))
     index: Any = (*(slice(1) if stride == 0 else slice(None) for stride in x.stride()), ...)
     stored = x.detach()[index].cpu().resolve_neg()
+    require_room_to_copy(name, stored.numel(), 4 if fmt and fmt != FLOAT64 else 8)
     if fmt:
         values = stored.to(torch.float64 if fmt == FLOAT64 else torch.float32, copy=True).numpy()
-    elif x.is_floating_point() or x.is_complex():
+    elif x.dtype not in _INTEGER_TYPES:
         raise _unusable(name, x.dtype)
     else:
         values = _exact_float64(stored.numpy(), name)

@@ -43,6 +43,10 @@ class Schedule:
             if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
                 raise InputError(f"a schedule's {name} must be an integer from 1 up, not {value!r}")
             object.__setattr__(self, name, int(value))
+        if (self.promote_every or 0) >= 2**63:
+            raise InputError(
+                "a schedule's promote_every must be below 2**63; None means no promotion"
+            )
         object.__setattr__(self, "order", choose("order", self.order, ORDERS))
         object.__setattr__(self, "reduction", choose("reduction", self.reduction, REDUCTIONS))
 

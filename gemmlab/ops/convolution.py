@@ -163,10 +163,12 @@ def _convolve(
             )
         problem = replace(problem, c=extra, beta=1.0)
     meant = Convolution(problem, rows, columns, count)
+    advice = "Pass fewer images, or a crop of each with less padding"
+    # Listing the products of a transposed convolution takes a step for each place in its stride.
+    require_room(f"this {name}", 16 * max(len(image.values), 1) * math.prod(shape[1:]), 0, advice)
     work = 0 if target.is_live else sum(map(math.prod, meant.gemms()))
     padded = math.prod(image.values.shape[:2])
     padded *= math.prod(axis.size + sum(axis.margins()) for axis in (rows, columns))
-    advice = "Pass fewer images, or a crop of each with less padding"
     require_room(f"this {name}", 16 * math.prod(shape) + 8 * padded, work, advice)
     statistics = None
     if batch_norm is not None:

@@ -17,6 +17,8 @@ def read_sizes(value: Any, name: str, least: int, counts: Shape = (1, 2)) -> lis
         more = " or (top, left, bottom, right)" if 4 in counts else ""
         form = f", or (height, width){more} of them" if 2 in counts else ""
         raise InputError(f"{name} must be a whole number from {least} up{form}, not {value!r}")
+    if max(listed) >= 2**31:
+        raise InputError(f"{name} must be below 2**31")
     return [int(n) for n in listed] * (max(counts) // len(listed))
 
 

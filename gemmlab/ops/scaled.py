@@ -5,6 +5,7 @@ import torch
 from gemmlab.backends.problem import Operand, Problem
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, FLOAT32, Format, get_format
+from gemmlab.formats.tensors import require_dense
 from gemmlab.kernels.schedule import get_schedule
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.operands import format_pair, output_format, read_flag, read_operand
@@ -107,6 +108,7 @@ def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tupl
         own = read_scale(scales, f"scale_{name}")._replace(tiled=False)
         return read_operand(x.codes, name, get_format(x.format)), own
     if isinstance(x, torch.Tensor) and x.dtype == torch.float4_e2m1fn_x2 and x.dim() == 2:
+        require_dense(x, name)
         packed = x.view(torch.uint8).cpu().numpy()
         x, fmt = unpack_fp4(packed) if name == "a" else unpack_fp4(packed.T).T, fmt or E2M1
     return read_operand(x, name, fmt), read_scale(scale, f"scale_{name}")

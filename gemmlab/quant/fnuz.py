@@ -7,7 +7,7 @@ import numpy as np
 from gemmlab.errors import InputError
 from gemmlab.formats.records import E4M3, E4M3FNUZ, FLOAT32, get_format
 from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values, to_tensor
+from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant.quantized import Quantized, scale_shape
 from gemmlab.quant.recipes import TILE
 
@@ -37,6 +37,7 @@ def to_fnuz(weight: object, scale: object = None) -> Quantized:
 
 def _from_codes(codes: object, scale: object) -> Quantized:
     values, fmt = read_values(codes, "weight")
+    require_room_to_copy("weight", values.size, 16)
     if fmt != E4M3:
         raise InputError(
             f"to_fnuz takes {E4M3.name} codes, not {getattr(codes, 'dtype', 'a list')}"

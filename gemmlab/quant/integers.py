@@ -8,7 +8,7 @@ import torch
 from gemmlab.errors import InputError, choose
 from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from gemmlab.formats.rounding import round_array, spacing_at
-from gemmlab.formats.tensors import read_values, to_tensor
+from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantized import Block, Quantized, spread
 from gemmlab.quant.scales import block_max
@@ -26,6 +26,7 @@ def quantize_integers(
     scale_dtype: object,
 ) -> Quantized:
     values, own = read_values(x, "x")
+    require_room_to_copy("x", values.size, 16)
     if bad := int((~np.isfinite(values)).sum()):
         raise InputError(f"x holds {bad} NaN or infinite values, and {name} has no code for them")
     if not isinstance(symmetric, bool | np.bool_):

@@ -50,9 +50,11 @@ def unpack(
         if bits is not None:
             _check_bits(bits, CODECS[layout].bits)
         if group_size is not None and not (
-            isinstance(group_size, Integral) and (group_size > 0 or group_size == -1)
+            isinstance(group_size, Integral) and (0 < int(group_size) < 2**63 or group_size == -1)
         ):
-            raise InputError(f"the group size must be positive or -1, not {group_size!r}")
+            raise InputError(
+                f"the group size must be positive and below 2**63, or -1, not {group_size!r}"
+            )
         return CODECS[layout].decode(Stored(tensors, bits, group_size, wrap_zeros)).quantized()
     except InputError as error:
         raise InputError(f"cannot unpack as {layout}: {error}") from None

@@ -9,7 +9,7 @@ from gemmlab.errors import InputError, choose, unknown_name
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import E2M1, E4M3, E8M0, FLOAT32, FORMATS, Format, get_format
 from gemmlab.formats.rounding import require_subnormals, round_array, spacing_at
-from gemmlab.formats.tensors import read_values, to_tensor
+from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant import scales
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.integers import quantize_integers
@@ -80,7 +80,9 @@ def quantize(
     if group_size is not None or symmetric is not True or scale_dtype is not None:
         raise InputError("group_size, symmetric and scale_dtype are for int4 and int8 only")
     fmt, granularity = _format_and_granularity(dtype, granularity)
-    values = read_values(x, "x")[0].astype(np.float64)
+    values, _ = read_values(x, "x")
+    require_room_to_copy("x", values.size, 40)
+    values = values.astype(np.float64)
     block = _block(granularity, values.shape, axis)
     _check_options(fmt, granularity, target, margin, power_of_two, scale, amax_history)
 

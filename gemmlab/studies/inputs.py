@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from gemmlab.analysis.families import FAMILIES
+from gemmlab.analysis.rows import whole_numbers
 from gemmlab.analysis.sampling import Sample, sample_outputs
-from gemmlab.errors import InputError, choose
+from gemmlab.errors import InputError, choose, warn
 from gemmlab.files.layer import Files, read_operands
+from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -56,9 +58,12 @@ def load_layer(
 
     Weights alone meet Gaussian activations. Without files, the layer is synthetic.
     """
+    _check_arguments(tensors, seed)
     if not tensors:
         a, b = draw("outliers", _STAND_IN_ROWS, 768, seed)
         description = "a synthetic stand-in with outliers, as no tensor file was given"
+        if operands:
+            warn("operands is not used, as no tensor file was given")
     else:
         found = read_operands(tensors, operands)
         role = "w" if "w" in found.names else "b"
@@ -70,6 +75,8 @@ def load_layer(
         else:
             a = found.left.numpy()
             description = f"{found.names['x']} ({found.formats['x']}) times {right}"
+        if found.unused:
+            description += f", leaving out {found.unused}"
     return Layer((a, b), sample_layer(len(a), b.shape, sample_work, seed), description)
 
 
@@ -82,6 +89,9 @@ def stored_layer(
     seed: int = 0,
 ) -> Layer:
     """A quantised weight's values, with the files' activations if they fit, else Gaussian ones."""
+    _check_arguments(tensors, seed)
+    if not isinstance(weight, Quantized):
+        raise InputError("weight must come from gl.quantize, gl.unpack or gl.load_quantized")
     b, found = weight.dequantize("float64").numpy().T, tensors and read_operands(tensors, operands)
     if found and found.left is not None and found.left.shape[1] == len(b):
         a, description = (
@@ -91,7 +101,24 @@ def stored_layer(
     else:
         a = np.random.default_rng(seed).standard_normal((_STAND_IN_ROWS, len(b)))
         description = "synthetic Gaussian activations"
+        if found:
+            reason = "the tensor file holds none"
+            if found.left is not None:
+                reason = (
+                    f"the tensor file's {found.names['x']} has {found.left.shape[1]} features "
+                    f"and the weight takes {len(b)}"
+                )
+            description += f", as {reason}"
+            warn(f"the stored weight meets {description}")
+        elif operands:
+            warn("operands is not used, as no tensor file was given")
     return Layer((a, b), sample_layer(len(a), b.shape, sample_work, seed), description)
+
+
+def _check_arguments(tensors: object, seed: int) -> None:
+    if hasattr(tensors, "shape") or isinstance(tensors, Mapping):
+        raise InputError("tensors is a file's path or a list of paths: save the tensors first")
+    whole_numbers(seed, "seed", 0)
 
 
 def sample_layer(rows: int, right: tuple[int, ...], work: float | None, seed: int = 0) -> Sample:
@@ -105,6 +132,8 @@ def draw(family: str | Layer, size: int, length: int, seed: int) -> Pair:
         if length > len(family.b):
             raise InputError(f"the layer's K is {len(family.b)}, so it has no length {length}")
         return family.a[:, :length], family.b[:length]
+    advice = "Choose a smaller size, or shorter sums"
+    require_room(f"drawing {size}×{length} operands", 48 * size * length, 0, advice)
     rng = np.random.default_rng([seed, length])
     a, b = FAMILIES[choose("input family", family, FAMILIES)](rng, (2, size, length))
     return a, b.T

@@ -10,7 +10,7 @@ import torch
 from gemmlab.errors import InputError
 from gemmlab.formats.records import FLOAT16, Format
 from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values, to_tensor
+from gemmlab.formats.tensors import read_values, require_dense, require_room_to_copy, to_tensor
 from gemmlab.quant.integer_weight import IntegerWeight
 
 Tensors = dict[str, torch.Tensor]
@@ -32,8 +32,11 @@ class Stored:
         """An integer array, whose elements have `size` bytes if that is given."""
         value = self._get(name)
         if isinstance(value, torch.Tensor):
-            value = None if value.is_floating_point() else value.detach().cpu().numpy()
+            require_dense(value, name)
+            is_integer = not (value.is_floating_point() or value.is_complex())
+            value = value.detach().cpu().numpy() if is_integer else None
         array = np.asarray(value)
+        require_room_to_copy(name, array.size, 8 * array.itemsize)
         if array.dtype.kind not in "iu" or size not in (None, array.itemsize) or array.ndim != ndim:
             kind = f"{8 * size}-bit integers" if size else "integers"
             raise InputError(
