@@ -7,7 +7,7 @@ K·u does not apply as it stands: these units truncate, and round once a block.
 import math
 from typing import NamedTuple
 
-from gemmlab.formats.records import FLOAT32, TF32, Format
+from gemmlab.formats.records import E2M1, FLOAT32, TF32, Format
 from gemmlab.kernels.unit import NVIDIA_RULES, SUM_BITS, TOTAL_BITS, Unit
 
 FAILURE_PROBABILITY = 1e-6  # of the probabilistic bound, for each element
@@ -34,6 +34,12 @@ def block_error(unit: Unit) -> float:
     rounding = 2.0**-unit.result_bits if unit.accumulator == FLOAT32 else roundoff
     if unit.rule == "align_chop":
         return _compound([(unit.block + 1) * lost, rounding])
+    if unit.rule == "align_chop_groups":
+        # The terms are c and the groups' exact sums. A group's exponent is that of its scales
+        # alone, and the least product of two e2m1 codes is a quarter of that power of two.
+        terms = unit.block // unit.group + 1
+        return _compound([terms * lost / E2M1.min_value**2, rounding])
+    assert unit.rule == "align_chop_then_add"
     return _compound([(unit.block // 2 + 1) * lost, rounding] * 2 + [roundoff])
 
 
