@@ -6,6 +6,7 @@ Names are imported on first use, so importing gemmlab neither loads torch nor co
 from importlib import import_module
 from typing import Any
 
+from gemmlab import compiling
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError, ReportError
 
 __version__ = "0.1.0"
@@ -93,11 +94,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return import_module(f"gemmlab.{name}")
-    if name not in _HOMES:
+    if name not in _HOMES and name not in _MODULES:
         raise AttributeError(f"module 'gemmlab' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"gemmlab.{_HOMES[name]}"), name)
+    with compiling.uninterrupted():
+        module = import_module(f"gemmlab.{_HOMES.get(name, name)}")
+    globals()[name] = module if name in _MODULES else getattr(module, name)
     return globals()[name]
 
 

@@ -11,7 +11,20 @@ _WORTH_A_THREAD = 1 << 22  # multiply-adds, or operations of like cost
 def thread_count(work: int) -> int:
     """The threads to use: numba's setting (NUMBA_NUM_THREADS), or fewer for little work."""
     wanted = work // _WORTH_A_THREAD
-    return 1 if wanted < 2 else min(wanted, numba.get_num_threads())
+    return 1 if wanted < 2 else min(wanted, _numba_threads())
+
+
+def _numba_threads() -> int:
+    """numba's count of threads, read without starting its threading layer.
+
+    Starting that would reset OpenMP's count, which torch shares, and fix the start method of
+    multiprocessing. `numba.set_num_threads` starts it, so until then the variable's value holds.
+    """
+    try:
+        numba.threading_layer()
+    except ValueError:  # not started
+        return int(numba.config.NUMBA_NUM_THREADS)
+    return int(numba.get_num_threads())
 
 
 def run_ranges(task: Callable[[int, int], None], count: int, work: int) -> None:

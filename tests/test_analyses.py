@@ -200,6 +200,7 @@ def test_a_loose_tolerance_says_which_bugs_it_lets_through():
     assert verdicts(recipe="tensor", against="given")[1:] == ["let through"] * 2
 
 
+@pytest.mark.filterwarnings("ignore:sample_work is not used")
 def test_a_live_tolerance_checks_every_output():
     live = gl.live_device("cpu")
     found = gl.tolerance(shape=(40, 64, 70), devices=live, dtype="bf16", seeds=5, sample_work=1)

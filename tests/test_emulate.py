@@ -184,6 +184,7 @@ def test_what_is_not_emulated_runs_and_is_listed():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:nothing was emulated")
 def test_errors_are_torchs_for_a_malformed_call_and_gemmlabs_for_a_refusal():
     a, one = torch.ones(16, 16), torch.ones(())
     codes = a.to(torch.float8_e4m3fn)

@@ -30,6 +30,7 @@ def autograd(grad, before, w, bias, activation, place):
 @pytest.mark.parametrize("rows", [(), (0,), (8,), (2, 3)])
 @pytest.mark.parametrize("place", ["output", "input"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.filterwarnings("ignore:activation_on is not used")
 def test_gradients_equal_autograd_in_float64(target, rows, place, activation):
     device = "h100" if target == "emulated" else gl.live_device(target)
     grad, before, w, bias = randn((*rows, 12), (*rows, 5), (12, 5), (12,), dtype=torch.float64)

@@ -145,6 +145,7 @@ def test_amax_is_native_or_read_back_from_the_output(scale_result, values, nativ
         assert result.reference[0, 0] == -17.5 * float(np.float32(scale_result or 1))
 
 
+@pytest.mark.filterwarnings("ignore:scale_result is not used")
 def test_scale_result_is_ignored_for_a_wide_output():
     result = gl.scaled_mm(
         ONES, ONES, 2, 3, dtype="e4m3", scale_result=5, out_dtype="fp16", device="h100"

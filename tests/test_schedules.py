@@ -49,6 +49,7 @@ SETTINGS = [
     activation=st.sampled_from([None, None, "relu", "gelu", "silu"]),
     fused=st.booleans(),
 )
+@pytest.mark.filterwarnings("ignore:the schedule has one chain")
 def test_gemm_equals_its_twin(setting, schedule, length, alpha, beta, regime, activation, fused):
     device, *names = setting
     fmt, accumulator, out = map(get_format, names)

@@ -12,7 +12,8 @@ import pandas as pd
 from gemmlab.analysis.answers import Answer, percent
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import Devices, by_label, evidence_columns
-from gemmlab.errors import InputError, NotModelledError, RefusedError
+from gemmlab.compiling import uninterrupted
+from gemmlab.errors import InputError, NotModelledError, RefusedError, warn
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import default_tolerance, same_values, tolerance_used
 from gemmlab.metrics.summary import summarise
@@ -46,7 +47,8 @@ class Comparison(Answer):
 
     def plot(self) -> "Figure":
         """Each device's normwise error: in all, and after the operands' cast."""
-        from gemmlab.plots import dots
+        with uninterrupted():
+            from gemmlab.plots import dots
 
         names = {"normwise": "against the operands as given", "after_cast": "as stored"}
         table = self.table.rename(columns={"device": "where", **names})
@@ -80,6 +82,7 @@ def compare(
     if (atol is None) != (rtol is None):
         raise InputError("give both atol and rtol, or neither")
     computation = Computation.of(a, b, op, options)
+    computation.name_unused()
     results, problems, errors = {}, {}, {}
     for name, device in (targets := by_label(devices)).items():
         try:
@@ -117,6 +120,8 @@ def compare(
         [(y, x, *_agreement(outputs[y], outputs[x], *limits)) for x, y in combinations(outputs, 2)],
         columns=_PAIR_COLUMNS,
     )
+    if pairs.empty and atol is not None:
+        warn("atol and rtol are not used: they check pairs of devices, and only one device ran")
     not_run = {name: str(error) for name, error in errors.items()}
     return Comparison(
         _summary(pairs, limits, not_run), pd.DataFrame(rows), pairs, results, not_run, *limits

@@ -11,9 +11,9 @@ from gemmlab.analysis.rows import AnyDevice
 from gemmlab.backends.problem import Operand, Problem
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError, choose
+from gemmlab.errors import InputError, choose, warn
 from gemmlab.formats.cast import cast
-from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
+from gemmlab.formats.records import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
 from gemmlab.ops.dequant import dequant_problem
@@ -23,6 +23,7 @@ from gemmlab.ops.options import Options
 from gemmlab.ops.scaled import scaled_problem
 from gemmlab.ops.shapes import lower, lower_addend
 from gemmlab.ops.truth import GemmTruth
+from gemmlab.ops.unused import check_result_scale, in_effect, read_schedule
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
@@ -44,6 +45,7 @@ _KEYWORDS = {
 }
 _FP8_QUANTISER = ("target", "margin", "power_of_two")
 _INTEGER_QUANTISER = ("group_size", "symmetric")
+_FP4_RECIPES = ("mxfp4", "nvfp4")
 _FP8_FAMILIES = {E4M3: 0, E4M3FNUZ: 0, E5M2: 1, E5M2FNUZ: 1}
 
 
@@ -92,7 +94,17 @@ class Computation:
         options = {choose(f"{kind} option", key, valid): value for key, value in options.items()}
         if kind == "scaled_mm":
             options.setdefault("out_dtype", "bfloat16")
+        if "schedule" in options:
+            options["schedule"] = in_effect(read_schedule(options["schedule"]))
         return cls(kind, a, b, name in ("linear", "dequant_matmul"), recipe, options)
+
+    def name_unused(self) -> None:
+        """Warn of the options that cannot change the result, once the output's type is settled."""
+        if self.kind != "scaled_mm":
+            return
+        check_result_scale(self.options.get("scale_result"), get_format(self.options["out_dtype"]))
+        if self.recipe in _FP4_RECIPES and {*format_pair(self.options.get("dtype"))} - {None, E2M1}:
+            warn(f"dtype is not used: the recipe {self.recipe} quantises to {E2M1.name}")
 
     def varied(self, **options: Any) -> "Computation":
         return replace(self, options={**self.options, **options})
@@ -165,7 +177,7 @@ class Computation:
         left, right, _ = lower(_exact(a, "a"), _exact(b, "b"), linear=self.is_linear)
         left = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
         recipe = self.recipe
-        if recipe in ("mxfp4", "nvfp4"):
+        if recipe in _FP4_RECIPES:
             a, b = (quantize(x, recipe, axis=axis, **how) for x, axis in ((left, 1), (right, 0)))
         else:
             first, second = {"128x128": ("1x128", recipe), "mxfp8": ("mx", "mx")}.get(

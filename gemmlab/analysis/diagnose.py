@@ -17,6 +17,7 @@ from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import Devices, as_devices
 from gemmlab.analysis.sampling import read_work
 from gemmlab.backends.problem import Problem
+from gemmlab.compiling import uninterrupted
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.devices.registry import packaged_devices
@@ -54,7 +55,8 @@ class Diagnosis(Answer):
 
     def plot(self) -> "Figure":
         """The share of outputs that each of the leading causes reproduces."""
-        from gemmlab.plots import dots
+        with uninterrupted():
+            from gemmlab.plots import dots
 
         rows = self._grouped()
         rows = rows.assign(
@@ -110,6 +112,7 @@ def diagnose(
     seen, stored = read_values(output, "output")
     computation = Computation.of(a, b, op, options)
     computation = _with_types(computation, seen, stored, options.get("out_dtype") is None)
+    computation.name_unused()
     found = families(computation, emulated)
     meant = found[0].problem
     shape = excerpts.as_matrices(meant)
@@ -149,8 +152,16 @@ def diagnose(
     table = _ranked(candidates)
     verdict, summary = _verdict(table, nearest_correct, seen, usual)
     if devices is not None:
-        summary += f" Only {', '.join(device.name for device in emulated)} were tried."
+        summary += _devices_tried(emulated, found)
     return Diagnosis(summary, verdict, table)
+
+
+def _devices_tried(devices: list[Device], found: list[Family]) -> str:
+    ran = {name for family in found for name, _ in family.settings}
+    text = f" Only {', '.join(device.name for device in devices if device.name in ran)} were tried."
+    if left := [device.name for device in devices if device.name not in ran]:
+        text += f" {', '.join(left)} cannot run this computation: gl.compare says why."
+    return text
 
 
 def _with_types(

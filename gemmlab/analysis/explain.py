@@ -14,6 +14,7 @@ from gemmlab.analysis.answers import Answer
 from gemmlab.analysis.blocks import block_by_block
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import evidence_columns, label
+from gemmlab.compiling import uninterrupted
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.evidence import ASSUMED, weakest
@@ -45,7 +46,8 @@ class Explanation(Answer):
 
     def plot(self) -> "Figure":
         """Each stage's normwise error. A stage without a dot is exact."""
-        from gemmlab.plots import dots
+        with uninterrupted():
+            from gemmlab.plots import dots
 
         return dots(self.table, x="normwise", row="stage")
 
@@ -72,6 +74,7 @@ def explain(
     `element` is an output's index, or "worst", to follow block by block.
     """
     target, computation = resolve(device), Computation.of(a, b, op, options)
+    computation.name_unused()
     problem, ideal = computation.problem(target), computation.ideal()
     require_room("this explanation", 180 * math.prod(problem.shape), 0)
     result = solve(problem, target)

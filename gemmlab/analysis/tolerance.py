@@ -22,11 +22,12 @@ from gemmlab.analysis.rows import (
 )
 from gemmlab.analysis.tails import Tail
 from gemmlab.analysis.trials import Draw, Output, Problems, Source
-from gemmlab.errors import InputError
+from gemmlab.compiling import uninterrupted
+from gemmlab.errors import InputError, warn
 from gemmlab.formats.records import Format
 from gemmlab.formats.rounding import spacing_at
 from gemmlab.formats.tensors import read_values
-from gemmlab.kernels.schedule import Schedule, get_schedule
+from gemmlab.kernels.schedule import Schedule
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.metrics.summary import ratio
@@ -34,6 +35,7 @@ from gemmlab.ops import dispatch
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
+from gemmlab.ops.unused import read_schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,6 +45,7 @@ _MARGIN = 1.25
 _HEAVY = 1.0  # the Weibull power past which a tail is taken for a power law
 _SEEDS_WITH_BUGS = 20
 _WORK_TO_SHUFFLE_ONE = 300  # multiply-adds that take as long
+_SAMPLE_WORK = 1 << 22
 _AGAINST = {
     "stored": "the exact product of the operands as stored",
     "given": "the exact product of the operands before their cast or quantisation",
@@ -70,7 +73,8 @@ class Tolerance(Answer):
 
     def plot(self) -> "Figure":
         """The share of the tolerance that the devices and the bugs use. Past the line, it fails."""
-        from gemmlab.plots import dots
+        with uninterrupted():
+            from gemmlab.plots import dots
 
         right = self.table.assign(name=self.table.device, kernel="correct").drop(columns="device")
         wrong = self.bugs.assign(name=self.bugs.bug, kernel="with a planted bug")
@@ -101,7 +105,7 @@ def tolerance(
     op: str | Callable[..., Result] | None = None,
     schedules: Sequence[ScheduleLike] | None = None,
     seeds: int = 100,
-    sample_work: float | None = 1 << 22,
+    sample_work: float | None = _SAMPLE_WORK,
     **options: Any,
 ) -> Tolerance:
     """The tolerance with which `assert_close` passes on all these devices, for 99% of seeds.
@@ -119,10 +123,18 @@ def tolerance(
     multiply-adds, and the tail of the errors is extrapolated to the whole output. With a live
     device nothing is sampled.
     """
+    if np.size(seeds) != 1:
+        raise InputError(f"seeds is how many seeds to fit to, from 5 up, not {seeds!r}")
     targets, (count,) = by_label(devices), whole_numbers(seeds, "seeds", 5)
     basis = str(against).lower() if str(against).lower() in _AGAINST else _device(against)
     is_live = any(getattr(device, "is_live", False) for device in (*targets.values(), basis))
     source = _source(a, b, shape, inputs, op, options, None if is_live else sample_work)
+    if is_live and sample_work not in (None, _SAMPLE_WORK):
+        warn("sample_work is not used: with a live device nothing is sampled")
+    if schedules is not None and all(device.is_live for device in targets.values()):
+        warn("schedules is not used: a live device's library chooses its own")
+    elif schedules and options.get("schedule") is not None and isinstance(basis, str):
+        warn("schedule is not used, as schedules takes its place: list it there")
 
     sampled = math.prod(source.sample)
     work = 8 * count * len(targets) * sampled * source.length
@@ -141,7 +153,7 @@ def tolerance(
         chosen[name] = trials.plausible_schedules(problem, device)
         if schedules is not None and not device.is_live:
             listed = schedules if isinstance(schedules, list | tuple) else [schedules]
-            chosen[name] = [get_schedule(schedule) for schedule in listed] or chosen[name][:1]
+            chosen[name] = [read_schedule(schedule) for schedule in listed] or chosen[name][:1]
     fmt = problem.output
     step = 2 * fmt.unit_roundoff
 
@@ -224,7 +236,9 @@ def _source(
     if shape is None:
         if inputs != "Gaussian":
             raise InputError("inputs draws operands for a shape: leave it out with your own")
-        return trials.given(Computation.of(a, b, op, options), work)
+        computation = Computation.of(a, b, op, options)
+        computation.name_unused()
+        return trials.given(computation, work)
     sizes = whole_numbers(shape, "shape")
     if len(sizes) != 3:
         raise InputError(f"shape is (M, K, N), not {shape!r}")
@@ -236,6 +250,7 @@ def _source(
     if bias is not None and bias.shape != (sizes[2],):
         raise InputError(f"the bias must have the shape ({sizes[2]},), not {bias.shape}")
     template = Computation.of(np.zeros(()), np.zeros(()), op, options)
+    template.name_unused()
     if template.kind != "scaled_mm" and "dtype" not in template.options:
         template = template.varied(dtype="float16" if template.recipe else "float32")
 

@@ -20,6 +20,7 @@ from gemmlab.backends.problem import Problem
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, choose
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import BFLOAT16, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
@@ -154,9 +155,7 @@ def plausible_schedules(problem: Problem, device: AnyDevice) -> Sequence[Schedul
 
 def output(problem: Problem, device: AnyDevice) -> Output:
     if not isinstance(device, Device):
-        return Output(
-            dispatch.run(problem, device).values.double().numpy(), _stand_in(problem, device)
-        )
+        return Output(to_float64(dispatch.run(problem, device).values), _stand_in(problem, device))
     return Output(*trace.outputs(problem, device))
 
 

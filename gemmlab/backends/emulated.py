@@ -17,7 +17,7 @@ from gemmlab.kernels import int16
 from gemmlab.kernels.chain import run_chain
 from gemmlab.kernels.epilogue import Arithmetic
 from gemmlab.kernels.gemm import run_gemm
-from gemmlab.kernels.schedule import Schedule
+from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.kernels.unit import RULES
 
 
@@ -30,7 +30,7 @@ def run_library(problem: Problem, device: Device) -> tuple[np.ndarray, Plan]:
     """The output's values in the lowered shape, and the plan."""
     operands, entry = prepare(problem, device)
     schedule, epilogue = problem.schedule or Schedule(), problem.epilogue
-    unit_stage, along_k = describe_unit(problem, entry), str(schedule)
+    unit_stage, along_k = describe_unit(problem, entry), describe_schedule(problem, schedule)
     if operands.step is None:
         values = run_gemm(
             entry.unit, schedule, epilogue, operands.left, operands.right, operands.formats
@@ -114,6 +114,15 @@ def describe_unit(problem: Problem, entry: UnitEntry) -> dict[str, Any]:
         instruction=problem.instruction or entry.instructions[0],
         **entry.model_dump(exclude={"formats", "instructions", "evidence", "source"}),
     )
+
+
+def describe_schedule(problem: Problem, schedule: Schedule) -> str:
+    length = problem.left.shape[-1]
+    chains = len(split_positions(schedule, length))
+    if chains == schedule.splits:
+        return str(schedule)
+    effect = "one chain, so nothing is split" if chains == 1 else f"{chains} of the chains"
+    return f"{schedule}; K = {length} fills only {effect}"
 
 
 def describe_epilogue(problem: Problem, entry: UnitEntry) -> dict[str, Any]:

@@ -5,7 +5,12 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from gemmlab.backends.emulated import check_schedule, describe_epilogue, describe_unit
+from gemmlab.backends.emulated import (
+    check_schedule,
+    describe_epilogue,
+    describe_schedule,
+    describe_unit,
+)
 from gemmlab.backends.problem import Outcome, Problem, stage
 from gemmlab.devices.device import Device, find_unit
 from gemmlab.devices.schema import Library, UnitEntry
@@ -41,7 +46,7 @@ def run(problem: Problem, device: Device) -> Outcome:
             values[:, some] = epilogue.finish(epilogue.unrounded(total, compute), compute)
 
     how = f"scaled and rounded to {fmt.name} before the product"
-    along_k = stage(ASSUMED, str(schedule), **asdict(schedule))
+    along_k = stage(ASSUMED, describe_schedule(problem, schedule), **asdict(schedule))
     if order == "after":
         how = "unscaled, as whole numbers"
         along_k = stage(

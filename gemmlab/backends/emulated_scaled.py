@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmlab.backends.emulated import check_schedule, describe_unit
+from gemmlab.backends.emulated import check_schedule, describe_schedule, describe_unit
 from gemmlab.backends.problem import AMAX_METHODS, Outcome, Problem, Scaling, stage
 from gemmlab.devices.device import Device, find_scaled_unit, find_unit
 from gemmlab.devices.scaled_rules import check_call, scaled_library
@@ -41,7 +41,7 @@ def run(problem: Problem, device: Device) -> Outcome:
             recipe=recipe.name, **problem.describe_operands(),
         ),
         "unit": unit,
-        "schedule": stage(ASSUMED, str(schedule), **asdict(schedule)),
+        "schedule": stage(ASSUMED, describe_schedule(problem, schedule), **asdict(schedule)),
         "epilogue": _epilogue_stage(problem, scaling, library),
     }  # fmt: skip
     return Outcome(

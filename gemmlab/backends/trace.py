@@ -12,6 +12,7 @@ from gemmlab.backends.problem import Problem
 from gemmlab.batches import product_shape
 from gemmlab.devices.device import Device, find_unit
 from gemmlab.exact.matmul import exact_gemm
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import FLOAT32, TF32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.kernels import int16
@@ -115,7 +116,7 @@ def trace(problem: Problem, device: Device) -> Trace:
         if opened.unit is None:  # its one rounding is the unit's
             summed = summed.astype(np.float32).astype(np.float64)
         if problem.operator == "mma":
-            out = emulated.run(problem, device).values.double().numpy()
+            out = to_float64(emulated.run(problem, device).values)
             return Trace(converted, out, out, out)
         total, remaining, unrounded = _finish(problem, device, opened)
         return Trace(

@@ -50,10 +50,15 @@ def spacing_at(x: np.ndarray, fmt: Format) -> np.ndarray:
     return np.clip(binade, 2.0**fmt.min_exponent, 2.0**1023) * 2.0**-fmt.fraction_bits
 
 
+def flushes_subnormals() -> bool:
+    """Whether the processor takes subnormal numbers for zero on this thread."""
+    least = FLOAT64.min_value
+    return not least + least > 0
+
+
 def require_subnormals() -> None:
     """Refuse to compute while the processor flushes subnormal numbers to zero."""
-    least = FLOAT64.min_value
-    if not least + least > 0:
+    if flushes_subnormals():
         raise InputError(
             "this thread flushes subnormal numbers to zero, which would change the results: "
             "call torch.set_flush_denormal(False) first"

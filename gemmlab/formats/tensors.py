@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gemmlab.errors import InputError, first_line
+from gemmlab.formats.off_thread import converted
 from gemmlab.formats.records import FLOAT32, FLOAT64, FORMATS, Format
 from gemmlab.limits import require_room
 
@@ -71,10 +72,12 @@ def torch_dtype(fmt: Format) -> torch.dtype:
 def to_tensor(values: np.ndarray, fmt: Format) -> torch.Tensor:
     """A tensor of values that already belong to `fmt`. NaN is 0x7F…F, if `fmt` has several."""
     values = np.require(values, fmt.carrier, ["C", "W"])
-    tensor = torch.from_numpy(values).to(torch_dtype(fmt))
+    tensor = torch.from_numpy(values)
+    if tensor.dtype != torch_dtype(fmt):
+        tensor = converted(tensor, torch_dtype(fmt))
     if fmt.has_nan and fmt.has_negative_zero and (nan := np.isnan(values)).any():
-        bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-        bits.masked_fill_(torch.as_tensor(nan, device="cpu"), torch.iinfo(bits.dtype).max)
+        words = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
+        np.copyto(words, np.iinfo(words.dtype).max, where=nan)
     return tensor
 
 
@@ -85,7 +88,7 @@ def _read_tensor(x: torch.Tensor, name: str) -> tuple[np.ndarray, Format | None]
     stored = x.detach()[index].cpu().resolve_neg()
     require_room_to_copy(name, stored.numel(), 4 if fmt and fmt != FLOAT64 else 8)
     if fmt:
-        values = stored.to(torch.float64 if fmt == FLOAT64 else torch.float32, copy=True).numpy()
+        values = converted(stored, torch.float64 if fmt == FLOAT64 else torch.float32).numpy()
     elif x.dtype not in _INTEGER_TYPES:
         raise _unusable(name, x.dtype)
     else:

@@ -13,8 +13,9 @@ from gemmlab.backends.live_device import LiveDevice
 from gemmlab.backends.problem import Operand, Outcome
 from gemmlab.backends.steps import Step
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError, RefusedError
+from gemmlab.errors import InputError, RefusedError, warn
 from gemmlab.exact.matmul import exact_gemm
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import Format, storage_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import to_tensor
@@ -60,6 +61,8 @@ def conv2d(
     the same for both. The other arguments are those of `matmul`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
+    if batch_norm is None and not read_flag(fold, "fold"):
+        warn("fold=False is not used, as there is no batch_norm to fold")
     return _convolve(x, w, bias, options, (stride, padding, dilation), groups, batch_norm, fold)
 
 
@@ -218,7 +221,7 @@ def _run(
             ", with the batch norm folded into w and the bias"
         )
     elif statistics:
-        y = Operand(outcome.values.double().numpy().astype(problem.output.carrier), problem.output)
+        y = Operand(to_float64(outcome.values).astype(problem.output.carrier), problem.output)
         y, later = run_step(statistics.step(y), target), ["batch_norm"]
         vectors = [graph.operand(name, vector) for name, vector in statistics.operands.items()]
         graph.step("batch_norm", *vectors, eps=statistics.eps)

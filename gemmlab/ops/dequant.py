@@ -11,12 +11,12 @@ from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError, choose
 from gemmlab.formats.records import get_format
 from gemmlab.kernels.dequant import ORDERS
-from gemmlab.kernels.schedule import get_schedule
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.operands import accumulator_format, output_format, read_addend, read_operand
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import lower, lower_addend
+from gemmlab.ops.unused import read_schedule
 from gemmlab.quant.integer_weight import IntegerWeight
 from gemmlab.quant.quantized import Quantized
 
@@ -83,7 +83,7 @@ def dequant_problem(
         lowered.left, lowered.right, addend, lowered.shape,
         output, accumulator_format(first.format, output, accumulate, target),
         beta=float(extra is not None),
-        schedule=None if schedule is None else get_schedule(schedule),
+        schedule=None if schedule is None else read_schedule(schedule),
         activation=get_activation(activation),
         weight=plain, order=None if order is None else choose("order", order, ORDERS),
     )  # fmt: skip

@@ -13,7 +13,7 @@ from gemmlab.backends.live_device import LiveDevice
 from gemmlab.backends.problem import Operand, Problem
 from gemmlab.backends.steps import Step
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError, RefusedError, choose
+from gemmlab.errors import InputError, RefusedError, choose, warn
 from gemmlab.formats.records import storage_format
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.lowering import Graph
@@ -88,6 +88,7 @@ def linear_grad(
     activation = get_activation(activation)
     on_output = choose("activation_on", activation_on, PLACES) == "output"
     at = _read_reserve(reserve, activation, given if on_output else inputs, dtype is not None)
+    _name_unused(wanted, scale, activation, on_output, mode)
 
     used, unrounded = given, None
     if activation and on_output:
@@ -122,6 +123,19 @@ def linear_grad(
         return solve(problem, target, f"linear_{name}", graph)
 
     return Gradients(**{name: one(name) for name in OUTPUTS if name in wanted})
+
+
+def _name_unused(
+    wanted: set[str], alpha: float, activation: str | None, on_output: bool, mode: str | None
+) -> None:
+    if not on_output and activation is None:
+        warn("activation_on is not used, as there is no activation")
+    elif not on_output and "dx" not in wanted:
+        warn("activation and reserve are not used: with activation_on='input' only dx takes them")
+    if wanted == {"dbias"} and alpha != 1:
+        warn("alpha is not used: it scales dx and dw, and only dbias was asked for")
+    if wanted == {"dbias"} and mode not in (None, NATIVE):
+        warn("mode is not used: it applies to dx and dw, and only dbias was asked for")
 
 
 def _over_the_batch(

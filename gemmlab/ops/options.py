@@ -6,10 +6,11 @@ from gemmlab.activations import get_activation
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.backends.problem import Operand, Problem
 from gemmlab.devices.device import Device
-from gemmlab.kernels.schedule import Schedule, get_schedule
+from gemmlab.kernels.schedule import Schedule
 from gemmlab.ops.dispatch import DeviceLike
 from gemmlab.ops.operands import accumulator_format, output_format, read_flag
 from gemmlab.ops.shapes import Lowered
+from gemmlab.ops.unused import read_schedule
 
 ScheduleLike = Schedule | str | dict[str, object] | None
 
@@ -44,7 +45,7 @@ class Options:
         return Problem(
             operator, a, b, None, left, right, None, shape,
             output, accumulator_format(a.format, output, self.accumulate, target), alpha,
-            schedule=None if self.schedule is None else get_schedule(self.schedule),
+            schedule=None if self.schedule is None else read_schedule(self.schedule),
             activation=get_activation(self.activation),
             fused=read_flag(self.fused, "fused"), mode=self.mode,
         )  # fmt: skip

@@ -10,6 +10,7 @@ from gemmlab.backends.live_device import LiveDevice
 from gemmlab.backends.problem import Outcome, Plan
 from gemmlab.devices.device import Device
 from gemmlab.evidence import weakest
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.limits import require_room
 from gemmlab.metrics.summary import Errors, html_table, summarise, ulp_errors
@@ -83,12 +84,12 @@ class Result:
         ]
 
     def _float64(self) -> np.ndarray:
-        return self.values.to(torch.float64).numpy()
+        return to_float64(self.values)
 
     def _error(self) -> np.ndarray:
+        require_subnormals()
         if self._truth.output.bits == 64 and self._truth.is_exact:
             # The rounded reference is too coarse to subtract.
-            require_subnormals()
             return np.asarray(-self._truth.reference(minus=self._float64()))
         with np.errstate(invalid="ignore"):
             return np.asarray(self._float64() - self.reference.numpy())

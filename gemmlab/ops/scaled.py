@@ -6,13 +6,13 @@ from gemmlab.backends.problem import Operand, Problem
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, FLOAT32, Format, get_format
 from gemmlab.formats.tensors import require_dense
-from gemmlab.kernels.schedule import get_schedule
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.operands import format_pair, output_format, read_flag, read_operand
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.scales import Scale, infer_scaling, read_number, read_scale
 from gemmlab.ops.shapes import lower
+from gemmlab.ops.unused import check_result_scale, read_schedule
 from gemmlab.quant.fp4_layouts import unpack_fp4
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantized import Quantized
@@ -37,15 +37,16 @@ def scaled_mm(
 
     a (M, K) and b (K, N) are FP8 or FP4 codes in any layout, or `Quantized`, which bring their own
     scales. The scales' types and shapes give the recipe; they default to 1. `scale_result`
-    multiplies an FP8 output, which saturates, and is ignored for any other. `out_dtype` defaults to
-    a's type, or to bfloat16 for FP4. The Result has `amax`. `schedule` gives splits of K; the
-    promotion comes from `use_fast_accum`, unless the schedule sets its own.
+    multiplies an FP8 output, which saturates; any other ignores it, with a warning. `out_dtype`
+    defaults to a's type, or to bfloat16 for FP4. The Result has `amax`. `schedule` gives splits of
+    K; the promotion comes from `use_fast_accum`, unless the schedule sets its own.
     """
     target = resolve(device)
     problem = scaled_problem(
         a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, dtype, schedule
     )
     assert problem.scaling is not None
+    check_result_scale(scale_result, problem.output)
     return solve(problem, target, recipe=problem.scaling.recipe.name)
 
 
@@ -86,7 +87,7 @@ def scaled_problem(
     return Problem(
         "scaled_mm", first, second, extra, left, right, extra.values if extra else None, shape,
         output, FLOAT32, beta=float(extra is not None), scaling=scaling,
-        schedule=None if schedule is None else get_schedule(schedule),
+        schedule=None if schedule is None else read_schedule(schedule),
     )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from gemmlab.backends.problem import Operand
 from gemmlab.backends.steps import Step
 from gemmlab.devices.device import Device
 from gemmlab.exact.matmul import exact_gemm
+from gemmlab.formats.off_thread import on_fresh_thread, to_float64
 from gemmlab.formats.records import Format
 from gemmlab.ops.batch_norm import Statistics
 from gemmlab.ops.lowering import Graph
@@ -49,7 +50,8 @@ class StepTruth:
         if step.name == "batch_norm":
             return self._statistics().apply(arrays[0].astype(np.float64))
         if "avg" not in step.name:
-            return step.call_torch([torch.from_numpy(x.astype(np.float64)) for x in arrays]).numpy()
+            tensors = [torch.from_numpy(x.astype(np.float64)) for x in arrays]
+            return on_fresh_thread(lambda: step.call_torch(tensors)).numpy()
         windows = step.windows(arrays[0], 0.0)
         length = windows.shape[-1]
         total = exact_gemm(windows.reshape(-1, length), np.ones((length, 1), np.float32))
@@ -71,7 +73,7 @@ def solve_step(step: Step, device: Device | LiveDevice) -> Result:
 def run_step(step: Step, device: Device | LiveDevice) -> Operand:
     """The step's output, as an operand of the next kernel."""
     values = steps.run(step, device).values
-    return Operand(values.double().numpy().astype(step.output.carrier), step.output)
+    return Operand(to_float64(values).astype(step.output.carrier), step.output)
 
 
 def operations(step: Step) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmlab.errors import InputError
+from gemmlab.formats.off_thread import to_float32, to_float64
 from gemmlab.formats.records import E4M3, E4M3FNUZ, FLOAT32, get_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
@@ -23,10 +24,10 @@ def to_fnuz(weight: object, scale: object = None) -> Quantized:
     source = weight if isinstance(weight, Quantized) else _from_codes(weight, scale)
     if source.format != E4M3.name:
         raise InputError(f"to_fnuz takes {E4M3.name} codes, not {source.format}")
-    fmt, scales = get_format(source.scale.dtype), source.scale.double().numpy()
+    fmt, scales = get_format(source.scale.dtype), to_float64(source.scale)
     if (np.isfinite(scales) & (2 * np.abs(scales) > fmt.max_value)).any():
         raise InputError(f"a scale is too large to double in {fmt.name}")
-    codes = round_array(np.asarray(source.codes.float().numpy() / 2), E4M3FNUZ)
+    codes = round_array(np.asarray(to_float32(source.codes) / 2), E4M3FNUZ)
     return replace(
         source,
         codes=to_tensor(codes, E4M3FNUZ),

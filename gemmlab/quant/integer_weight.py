@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gemmlab.errors import InputError
+from gemmlab.formats.off_thread import to_float32
 from gemmlab.formats.records import Format, get_format
 from gemmlab.formats.tensors import to_tensor
 from gemmlab.quant.quantized import Quantized
@@ -50,7 +51,7 @@ class IntegerWeight:
             INTEGER_BITS[weight.format],
             weight.codes.numpy().copy(),
             np.broadcast_to(zeros, shape).astype(np.int16),
-            np.broadcast_to(weight.scale.float().numpy(), shape).copy(),
+            np.broadcast_to(to_float32(weight.scale), shape).copy(),
             get_format(weight.scale.dtype),
             weight.block[1] if weight.block else max(length, 1),
             None if weight.group_index is None else weight.group_index.numpy().copy(),

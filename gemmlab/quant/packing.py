@@ -5,7 +5,7 @@ from numbers import Integral
 
 import torch
 
-from gemmlab.errors import InputError, choose
+from gemmlab.errors import InputError, choose, warn
 from gemmlab.quant.codecs import fixed_groups, hub, pytorch
 from gemmlab.quant.codecs.common import Stored
 from gemmlab.quant.integer_weight import IntegerWeight
@@ -41,7 +41,8 @@ def unpack(
     """The weight, of shape (out, in), that a layout's tensors hold.
 
     `bits` and `group_size` (-1 for one scale a channel) come from the shapes, and are checked if
-    they are given. `wrap_zeros` says whether GPTQ v1's largest stored zero point means 0.
+    they are given. `wrap_zeros` says whether GPTQ v1's largest stored zero point means 0. A
+    warning names any tensor that is no part of the layout.
     """
     layout = choose("layout", layout, CODECS)
     try:
@@ -55,9 +56,17 @@ def unpack(
             raise InputError(
                 f"the group size must be positive and below 2**63, or -1, not {group_size!r}"
             )
-        return CODECS[layout].decode(Stored(tensors, bits, group_size, wrap_zeros)).quantized()
+        if wrap_zeros not in (True, False, None):
+            raise InputError(f"wrap_zeros is True or False, not {wrap_zeros!r}")
+        stored = Stored(tensors, bits, group_size, wrap_zeros)
+        weight = CODECS[layout].decode(stored).quantized()
     except InputError as error:
         raise InputError(f"cannot unpack as {layout}: {error}") from None
+    if wrap_zeros is not None and layout != "gptq_v1":
+        warn(f"wrap_zeros is not used: it is for gptq_v1, not for {layout}")
+    if left := [str(name) for name in tensors if stored.has(name) and name not in stored.read]:
+        warn(f"these tensors are not used, as {layout} has no place for them: {', '.join(left)}")
+    return weight
 
 
 def _check_bits(bits: object, supported: tuple[int, ...]) -> None:

@@ -5,8 +5,9 @@ from numbers import Integral, Real
 import numpy as np
 import torch
 
-from gemmlab.errors import InputError, choose, unknown_name
+from gemmlab.errors import InputError, choose, unknown_name, warn
 from gemmlab.formats.cast import cast
+from gemmlab.formats.off_thread import to_float32
 from gemmlab.formats.records import E2M1, E4M3, E8M0, FLOAT32, FORMATS, Format, get_format
 from gemmlab.formats.rounding import require_subnormals, round_array, spacing_at
 from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
@@ -70,15 +71,21 @@ def quantize(
     are of `scale_dtype`: by default x's type if it has 16 bits, else float32.
     """
     require_subnormals()
+    for flag, value in {"power_of_two": power_of_two, "two_level": two_level}.items():
+        if value not in (True, False, None):
+            raise InputError(f"{flag} is True or False, not {value!r}")
     if (name := str(dtype).strip().lower().removeprefix("torch.")) in INTEGER_BITS:
         floats_only = [target, scale, amax_history, seed, margin or None, power_of_two or None]
         if any(option is not None for option in floats_only) or rounding != "nearest_even":
             raise InputError(
                 f"{name} takes granularity, axis, group_size, symmetric and scale_dtype only"
             )
-        return quantize_integers(x, name, granularity, axis, group_size, symmetric, scale_dtype)
+        weight = quantize_integers(x, name, granularity, axis, group_size, symmetric, scale_dtype)
+        _name_unused(weight, granularity, axis, two_level)
+        return weight
     if group_size is not None or symmetric is not True or scale_dtype is not None:
         raise InputError("group_size, symmetric and scale_dtype are for int4 and int8 only")
+    asked_granularity = granularity
     fmt, granularity = _format_and_granularity(dtype, granularity)
     values, _ = read_values(x, "x")
     require_room_to_copy("x", values.size, 40)
@@ -119,15 +126,34 @@ def quantize(
         scaled[nan] = 0
     codes = cast(scaled, fmt, rounding=rounding, overflow="saturate", seed=seed)
     rounds_in = fmt.max_value + spacing_at(np.array(fmt.max_value), fmt) / 2
-    return Quantized(
+    quantized = Quantized(
         codes,
         to_tensor(block_scale, GRANULARITIES[granularity][0]),
         fmt.name,
         block,
         None if global_scale is None else torch.as_tensor(global_scale),
         saturated=int((np.abs(scaled) > rounds_in).sum()),
-        underflowed=int(((codes.float().numpy() == 0) & (np.abs(values) > 0)).sum()),
+        underflowed=int(((to_float32(codes) == 0) & (np.abs(values) > 0)).sum()),
     )
+    _name_unused(quantized, asked_granularity, axis, two_level)
+    return quantized
+
+
+def _name_unused(result: Quantized, granularity: str | None, axis: object, two_level: bool) -> None:
+    """`granularity` is the caller's. One who asks for "tensor" may name any of the axes."""
+    rank = len(result.shape)
+    if result.block is None and axis != -1:
+        if granularity is None or axis not in range(-rank, rank):
+            warn(
+                f"axis={axis!r} is not used, as the whole tensor shares one scale: pass "
+                "granularity='row' for a scale for each line along that axis"
+            )
+    elif (result.block or ())[-2:] == (TILE, TILE) and axis not in (-1, -2, rank - 1, rank - 2):
+        warn(f"axis={axis!r} is not used: 128x128 blocks lie on the last two axes")
+    if not two_level and result.scale.dtype != torch.float8_e4m3fn:
+        warn("two_level is not used: it is for nvfp4 only")
+    elif not two_level and result.global_scale is not None:
+        warn("two_level=False is not used, as scale= gives a global scale")
 
 
 def _format_and_granularity(dtype: object, granularity: str | None) -> tuple[Format, str]:

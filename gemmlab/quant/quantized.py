@@ -8,6 +8,7 @@ import torch
 
 from gemmlab.errors import InputError
 from gemmlab.formats.cast import cast
+from gemmlab.formats.off_thread import to_float64
 
 Block = tuple[int, ...] | None
 
@@ -54,10 +55,10 @@ class Quantized:
 
     def dequantize(self, dtype: object = "float32") -> torch.Tensor:
         """The values, rounded once to `dtype`. They are exact in float64."""
-        scale = self.scale.double().numpy()
+        scale = to_float64(self.scale)
         if self.global_scale is not None:
             scale = scale * self.global_scale.item()
-        values = self.codes.double().numpy()
+        values = to_float64(self.codes)
         if self.zero_point is not None:
             values = values - self._spread(self.zero_point.numpy())
         with np.errstate(invalid="ignore"):

@@ -104,6 +104,8 @@ def _scaled_v2(
     """`torch.nn.functional.scaled_mm`, whose 128-wide scales are laid out unlike `_scaled_mm`'s."""
     if list(contraction_dim) not in ([], [1, 0]):
         raise NotModelledError("contraction_dim is not modelled")
+    if max(len(scale_a), len(scale_b)) > 2:
+        raise NotModelledError("more than two levels of scales are not modelled")
     kinds: Any = torch.nn.functional.ScalingType
     blocks = -(-a.shape[1] // 128)
 

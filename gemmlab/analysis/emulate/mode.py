@@ -1,10 +1,12 @@
 """The context manager, and the dispatch mode behind it."""
 
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, Self
 
 import pandas as pd
@@ -14,22 +16,25 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmlab.analysis.emulate.calls import CALLS
 from gemmlab.analysis.emulate.layers import Layers
+from gemmlab.analysis.emulate.switches import SWITCHES
+from gemmlab.analysis.emulate.targets import find_targets, write
+from gemmlab.compiling import uninterrupted
 from gemmlab.devices.device import Device
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError, warn
 from gemmlab.formats.records import TF32
-from gemmlab.kernels.schedule import get_schedule
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.operands import read_flag
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
+from gemmlab.ops.unused import in_effect, read_schedule
 
 # Operators that multiply matrices inside, by the words of their names.
 _MULTIPLIES = re.compile(
     r"(^|_)(\w{0,5}mm|\w*matmul|\w*gemm|\w{0,5}mv|v?dot|conv(olution|\dd)?|attention|\w*linear"
     r"|rnn|lstm|gru|transformer|cdist|euclidean|matrix_exp|linalg(?!_(vector_norm|cross))"
-    r"|cholesky|triangular_solve|lu_solve|ormqr|geqrf|affine_grid)(_|$)"
+    r"|cholesky|triangular_solve|lu_solve|ormqr|geqrf|affine_grid|to_mkldnn)(_|$)"
 )
 _LOOKS_SO_ONLY = re.compile(r"upsample|_choice$|_fused_(lstm|gru)_cell|check_errors")
 _HOLD_NO_PRODUCTS = ("prim", "prims", "profiler", "c10d", "_c10d_functional")
@@ -48,6 +53,13 @@ _LOG_COLUMNS = [
 ]
 
 
+class _OpenBlocks(threading.local):
+    """One thread's blocks: how to end each, and the count of products when it began."""
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[ExitStack, int]] = []
+
+
 class Emulation:
     """What `gl.emulate` returns. Its tables grow while its `with` block runs.
 
@@ -56,12 +68,12 @@ class Emulation:
 
     def __init__(self, device: Device, log: bool, schedule: ScheduleLike) -> None:
         self.device, self.products = device, 0
-        self._schedule = None if schedule is None else get_schedule(schedule)
+        self._schedule = None if schedule is None else in_effect(read_schedule(schedule))
         self._rows: list[list[Any]] = []
         self._missed: Counter[tuple[str, str]] = Counter()
         self._keeps_log = log
         self._layers = Layers()
-        self._entries: list[ExitStack] = []
+        self._open = _OpenBlocks()
 
     @property
     def log(self) -> pd.DataFrame:
@@ -77,24 +89,41 @@ class Emulation:
         return pd.DataFrame(rows, columns=["operator", "reason", "calls"])
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            # These two paths hide a whole layer's products in one operator.
-            mha, mkldnn = torch.backends.mha, torch.backends.mkldnn
-            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
-            stack.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
-            mkldnn.enabled = False  # type: ignore[assignment]
-            if self._keeps_log and not self._entries:
-                stack.enter_context(self._layers.watching())
-            stack.enter_context(_Mode(self))
-            self._entries.append(stack.pop_all())
+        with uninterrupted():
+            import_module("torch._dynamo")  # which takes seconds, and any dispatch mode needs
+        self._begin()
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
-        self._entries.pop().close()
-        if self._missed and kind is None and not self._entries:
+        products_before = self._end()
+        if kind is not None or self._open.blocks:
+            return
+        if self._missed:
             names = ", ".join(dict.fromkeys(name for name, _ in self._missed))
             warn(f"not emulated as {self.device.name}: {names}. See not_emulated for the reasons")
+        elif self.products == products_before:
+            warn(
+                f"nothing was emulated as {self.device.name}: no matrix product was computed in "
+                "this block. Those of other threads, of inner blocks and of code that bypasses "
+                "torch's dispatcher are not seen"
+            )
+
+    # The compiler's stance cannot be set while it is at work. Unlike torch.compiler.disable, this
+    # decorator does not import it.
+    @torch._disable_dynamo
+    def _begin(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(SWITCHES.held())
+            if self._keeps_log:
+                stack.enter_context(self._layers.watching())
+            stack.enter_context(_Mode(self))
+            self._open.blocks.append((stack.pop_all(), self.products))
+
+    @torch._disable_dynamo
+    def _end(self) -> int:
+        stack, products_before = self._open.blocks.pop()
+        stack.close()
+        return products_before
 
     def __repr__(self) -> str:
         return (
@@ -103,19 +132,31 @@ class Emulation:
         )
 
     def _run(
-        self, name: str, operator: Callable[..., Result], *operands: Any, **options: Any
+        self,
+        name: str,
+        rows: list[list[Any]],
+        operator: Callable[..., Result],
+        *operands: Any,
+        **options: Any,
     ) -> Any:
+        """One product's values. Its row of the log, empty if none is kept, joins `rows`."""
         is_backward = torch._C._current_graph_task_id() != -1
         if operator is not scaled_mm:
             options |= self._flags(operator, operands, options.get("out_dtype"), is_backward)
         result = operator(*operands, device=self.device, schedule=self._schedule, **options)
-        self.products += 1
+        row = []
         if self._keeps_log:
             errors, gemm = result.errors(), result.plan["lowering"]["gemms"][0]
             fmt = result.plan["operands"]["a"]["format"]
             place = *self._layers.current(), name, fmt, *gemm.values()
-            self._rows.append([*place, *(errors[key] for key in _MEASURES), result.evidence])
+            row = [*place, *(errors[key] for key in _MEASURES), result.evidence]
+        rows.append(row)
         return result.values
+
+    def _count(self, rows: list[list[Any]]) -> None:
+        self.products += len(rows)
+        if self._keeps_log:
+            self._rows += rows
 
     def _flags(
         self, operator: Any, operands: tuple[Any, ...], output: object, is_backward: bool
@@ -173,18 +214,24 @@ class _Mode(TorchDispatchMode):
     def _emulate(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         if "::" in name:
             raise NotModelledError("gemmlab does not see inside it, and it may hold products")
+        if name == "to_mkldnn":
+            raise NotModelledError("products on oneDNN's tensors may bypass torch's dispatcher")
         if name not in CALLS:
             raise NotModelledError("gemmlab has no model of this operator")
         if not all(
             x.is_floating_point() and x.layout == torch.strided and not x.is_nested for x in tensors
         ):
             raise NotModelledError("its operands are not dense floating point")
-        options = dict(kwargs)
-        target = args[0] if func.overloadpacket.__name__.endswith("_") else options.pop("out", None)
-        values = CALLS[name](partial(self.emulation._run, name), *args, **options)
-        if target is not None:
-            return target.resize_(values.shape).copy_(values)
-        return tree_map_only(torch.Tensor, lambda x: x.to(tensors[0].device), values)
+        targets = find_targets(func, args, kwargs)
+        options = {key: value for key, value in kwargs.items() if key not in targets}
+        rows: list[list[Any]] = []
+        values = CALLS[name](partial(self.emulation._run, name, rows), *args, **options)
+        if targets:
+            values = write(values, targets, partial(func, *args, **kwargs))
+        else:
+            values = tree_map_only(torch.Tensor, lambda x: x.to(tensors[0].device), values)
+        self.emulation._count(rows)  # only now is it sure that their values are used
+        return values
 
 
 @cache
@@ -211,8 +258,11 @@ def emulate(device: DeviceLike, *, log: bool = False, schedule: ScheduleLike = N
     That covers mm, addmm, bmm, baddbmm and all that is made of them, the scaled matmul, one- and
     two-dimensional convolutions and attention on CPU tensors, forward and backward. Autocast and
     torch's flags for TF32 and float16 accumulation count. All else runs on torch's own kernels; any
-    matrix product among it is listed in `not_emulated`, with a warning at the end. A call that the
-    device's library refuses raises RefusedError.
+    matrix product among it is listed in `not_emulated`, with a warning at the end. A block that
+    emulates nothing warns too. A call that the device's library refuses raises RefusedError.
+
+    While any block is open, torch.compile runs eagerly, and oneDNN and the transformer's fast path
+    are off, in all threads.
 
     With `log`, every product's errors are kept, at several times the cost.
     """

@@ -1,7 +1,7 @@
 """Bit packing, and the checks that keep every codec lossless."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Stored:
     bits: int | None = None
     group_size: int | None = None
     wrap_zeros: bool | None = None
+    read: set[str] = field(default_factory=set)  # the names of the tensors that were taken
 
     def has(self, name: str) -> bool:
         return self.tensors.get(name) is not None
@@ -54,6 +55,7 @@ class Stored:
     def _get(self, name: str) -> object:
         if not self.has(name):
             raise InputError(f"the tensor {name} is missing; there are {', '.join(self.tensors)}")
+        self.read.add(name)
         return self.tensors[name]
 
     def _show(self, name: str) -> str:
