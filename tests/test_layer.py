@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import gemmlab as gl
 from gemmlab.cli import main
 
+from projects import arguments
 from support import assert_same_bits
 
 RNG = np.random.default_rng(0)
@@ -64,6 +65,14 @@ def test_a_layer_says_what_it_leaves_out(tmp_path):
         assert "5 features" in gl.studies.stored_layer(weight, tmp_path / "layer.npz").description
     with pytest.warns(RuntimeWarning, match="operands is not used"):
         gl.studies.stored_layer(weight, operands={"x": "x", "w": "w"})
+
+
+def test_a_report_says_which_tensors_it_takes(project, capsys, monkeypatch):
+    monkeypatch.setattr("gemmlab.report.build.build_reports", lambda *given, **options: None)
+    (project / "notebooks/tensors.ipynb").write_text((project / "notebooks/mine.ipynb").read_text())
+    np.savez(project / "l.npz", x=X, w=W, bias=W[:, 0])
+    assert main(arguments(project, f"--tensors={project}/l.npz")) == 0
+    assert "took x (3, 5) as x, w (4, 5) as w; left bias (4,)" in capsys.readouterr().out
 
 
 def save_linear(tmp_path, weight="w", bias="bias"):

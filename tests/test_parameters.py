@@ -1,6 +1,7 @@
 import pytest
 
 import gemmlab as gl
+from gemmlab.cli import main
 from gemmlab.devices.registry import packaged_devices
 from gemmlab.report.job import plan_job
 
@@ -107,10 +108,13 @@ def test_lists_without_spaces(tmp_path):
         assert plan(tmp_path, "lengths: [64,256]").parameters.lengths == (64, 256)
 
 
-def test_deeply_nested_json_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text("[" * 10**6)
+def test_deeply_nested_json_is_refused(tmp_path, capsys):
+    for name in ("config.json", "manifest.json"):
+        (tmp_path / name).write_text("[" * 10**6)
     with pytest.raises(gl.InputError, match="nested too deeply"):
         gl.load_quantized(tmp_path, "fc")
+    assert main(["report", f"--from={tmp_path}/manifest.json", f"--out={tmp_path}/out"]) == 2
+    assert "nested too deeply" in capsys.readouterr().err
 
 
 def test_later_sources_win(tmp_path):

@@ -50,11 +50,13 @@ def device_formats(formats: Sequence[str] | str | None, device: AnyDevice) -> li
     return list(dict.fromkeys(chosen))
 
 
-def whole_numbers(values: Any, name: str, least: int = 1) -> list[int]:
+def whole_numbers(values: Any, name: str, least: int = 1, most: int | None = None) -> list[int]:
     """One whole number or several, as a list."""
     listed = list(values) if isinstance(values, Iterable) else [values]
     if not all(isinstance(value, Integral) and int(value) >= least for value in listed):
         raise InputError(f"{name} must be whole numbers from {least} up, not {values!r}")
+    if most is not None and any(value > most for value in listed):
+        raise InputError(f"{name} must be at most {most}, not {values!r}")
     return [int(value) for value in listed]
 
 

@@ -78,6 +78,8 @@ def _report(arguments: argparse.Namespace) -> int:
             project=arguments.project and arguments.project.expanduser(),
             overrides=overrides,
         )
+        for line in dict.fromkeys(job.tensors_taken for job in jobs if job.tensors_taken):
+            print(line)
         build_reports(jobs, runner, fresh=arguments.fresh)
     return 0
 
@@ -97,6 +99,8 @@ def _reproduce(arguments: argparse.Namespace) -> int:
     with open_runner(arguments.jobs, arguments.scheduler) as runner:
         project = arguments.project and arguments.project.expanduser()
         job = plan_again(path, old, out, project, runner.find_live)
+        if job.tensors_taken:
+            print(job.tensors_taken)
         build_reports([job], runner, fresh=True)
     agrees, lines = verdict(path, old, job.folder)
     print("\n  ".join(lines))

@@ -49,6 +49,7 @@ class Job:
     folder: Path
     others: tuple["Job", ...] = ()
     warnings: tuple[str, ...] = ()
+    tensors_taken: str = ""  # one line on which of the user's tensors are the operands
 
     @property
     def notebook_parameters(self) -> dict[str, Any]:
@@ -120,8 +121,10 @@ def plan_job(
         own = tuple(device_formats(resolved.formats, emulated))
         resolved = resolved.model_copy(update={"formats": own})
     _require_room(resolved)
+    tensors_taken = ""
     if resolved.tensors:
         found = read_operands(resolved.tensors, resolved.operands)
+        tensors_taken = found.description
         if found.left is not None:
             sample = sample_layer(len(found.left), found.right.shape, resolved.sample_work)
             outputs = len(sample.rows) * len(sample.columns)
@@ -152,6 +155,7 @@ def plan_job(
         root / "notebooks" / "references.md",
         read_bibliography((root / "notebooks").glob("references.bib")),
         out.expanduser().absolute() / (f"{emulated.name}-live" if target else emulated.name),
+        tensors_taken=tensors_taken,
     )
     check_markdown(job.notebooks, job.bibliography)
     asked = parameters.resolve([params] if params else [], overrides or {}).model_fields_set

@@ -1,14 +1,13 @@
 """The record of what a report was made from, and the title page that sums it up."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 import pypandoc
 
 from gemmlab.errors import InputError
-from gemmlab.files.text import read_text
+from gemmlab.files.text import read_json
 from gemmlab.report.chapters import Chapter
 from gemmlab.report.environment import environment
 from gemmlab.report.job import Job, load_checkpoint
@@ -53,10 +52,7 @@ def describe(job: Job) -> dict[str, Any]:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    content = read_json(path)
     if not isinstance(content, dict) or "format_version" not in content:
         raise InputError(f"{path} is not a report's manifest: it has no format_version")
     if content["format_version"] not in range(1, FORMAT_VERSION + 1):

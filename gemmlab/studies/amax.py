@@ -10,6 +10,7 @@ from gemmlab.analysis.rows import Devices, Rows, as_devices, as_list, whole_numb
 from gemmlab.analysis.upstream.pytorch_fp8 import Setup, bias_case_amaxes
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, Format, get_format
+from gemmlab.limits import require_room
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
@@ -81,7 +82,9 @@ def amax_bias_case(devices: Devices, *, trials: int = 200) -> pd.DataFrame:
     """How far each amax rises in PyTorch's bias case, which asserts a rise of exactly 4."""
     targets, rows = as_devices(devices), Rows()
     formats = fp8_formats(targets)
-    for device, seed in product(targets, range(whole_number(trials, "trials"))):
+    count = whole_number(trials, "trials")
+    require_room(f"a study of {count} trials", 2000 * count, 0, "Take fewer trials")
+    for device, seed in product(targets, range(count)):
         with rows.attempt(device, "the bias case"):
             without, biased = bias_case_amaxes(Setup(device, *formats, seed))
             for method, read in [("native", _native), ("work-around", _read_back)]:
@@ -113,6 +116,7 @@ def delayed_scaling(
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
     top, count = get_format(e4m3).max_value, whole_number(steps, "steps")
+    require_room(f"a loop of {count} steps", 64 * _LENGTH * count, 0, "Take fewer steps")
     gains = {
         "drift": powers_of(drift, range(count)),
         "jump": np.where(np.arange(count) < count // 4, 1.0, jump),

@@ -52,7 +52,7 @@ def batch_norm_folding(
     """
     targets, rows = as_devices(devices), Rows()
     for seed, power in product(
-        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60)
+        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60, 1023)
     ):
         rng = np.random.default_rng(seed)
         x, w = _image(rng, 32, 8), _weights(rng, 16, 32, 3, 3) * 2.0**power

@@ -117,7 +117,7 @@ def small_gradients(
     targets, rows = as_devices(devices), Rows()
     length, size = whole_number(length, "length"), whole_number(size, "size")
     for seed, power in product(
-        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60)
+        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60, 1023)
     ):
         a, b = draw("Gaussian", size, length, seed)
         grad, x, w = a.T * 2.0**power, cast(b, "float16"), np.zeros((size, size))
