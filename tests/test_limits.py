@@ -1,6 +1,7 @@
 """A request that is too large is refused before any of it is done."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,11 @@ SMALL = torch.ones(32, 32, dtype=torch.float16)
 PACKED = gl.pack(gl.quantize(SMALL, "int4", group_size=32), "gptq_v2")
 
 
+def nested():
+    with warnings.catch_warnings(action="ignore"):  # torch calls them a prototype
+        return torch.nested.nested_tensor([SMALL[0], SMALL[1, :3]])
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -94,6 +100,7 @@ def test_an_integer_past_64_bits_is_refused(call):
         lambda: gl.unpack(PACKED | {"qweight": PACKED["qweight"].to("meta")}, "gptq_v2"),
         lambda: gl.unpack(PACKED | {"qzeros": PACKED["qzeros"].to_sparse()}, "gptq_v2"),
         lambda: gl.scaled_mm(SMALL.view(torch.float4_e2m1fn_x2).to("meta"), SMALL, device="b200"),
+        lambda: gl.explain(SMALL, nested(), op="linear", scale_a=1, scale_b=1, device="h100"),
         lambda: gl.matmul(torch.nn.LazyLinear(2).weight, SMALL, device="h100"),
         lambda: gl.tolerance(shape=(32,) * 3, inputs=lambda *_: SMALL.to("meta"), devices="h100"),
     ],

@@ -68,7 +68,7 @@ def test_files_as_people_write_them(tmp_path, content):
         ("seeds: [1, 1]\n", "1 is listed twice"),
         ("seeds: []\n", "the list is empty"),
         ("formats: [fp61]\n", "line 1: formats: unknown format 'fp61'"),
-        ("formats: [e4m3]\n", "mi300 has no unit for float8_e4m3fn. Choose from"),
+        ("formats: [e2m1]\n", "mi300 has no unit for float4_e2m1fn. Choose from"),
         ("inputs: gausian\n", "did you mean Gaussian"),
         ("studies: tf23\n", "did you mean tf32"),
         ("studies: tensors\n", "needs a file"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from gemmlab.analysis.rows import AnyDevice
 from gemmlab.backends.problem import Operand, Problem
@@ -15,7 +16,7 @@ from gemmlab.errors import InputError, choose, warn
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
 from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values
+from gemmlab.formats.tensors import read_values, require_dense
 from gemmlab.ops.dequant import dequant_problem
 from gemmlab.ops.gemm import library_problem
 from gemmlab.ops.operands import format_pair
@@ -68,6 +69,9 @@ class Computation:
         cls, a: object, b: object, op: str | Callable[..., Any] | None, options: Mapping[str, Any]
     ) -> "Computation":
         options = {key: value for key, value in options.items() if value is not None}
+        for role, given in {"a": a, "b": b, **options}.items():
+            if isinstance(given, torch.Tensor):
+                require_dense(given, role)
         recipe = options.pop("recipe", None)
         name = _implied(a, b, options, recipe) if op is None else _operator(op)
         if str(options.get("dtype")).lower() == "fp8":

@@ -19,6 +19,7 @@ from gemmlab.files.roles import (
 )
 from gemmlab.files.tensors import open_tensors
 from gemmlab.formats.records import FORMATS
+from gemmlab.formats.tensors import require_dense
 from gemmlab.limits import require_room
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -65,7 +66,9 @@ class _Contents:
             raise InputError(f"{self.source}: {name} is {entry.fault}")
         advice = "Save fewer of its rows"
         require_room(f"{name} of {self.source}", 16 * math.prod(entry.shape or ()), 0, advice)
-        return entry.read()
+        tensor = entry.read()
+        require_dense(tensor, f"{self.source}: {name}")
+        return tensor
 
     def unused(self, names: Mapping[str, str]) -> str:
         return list_entries((n for n in self.entries if n not in names.values()), self.entries)
@@ -175,7 +178,7 @@ def _factors(
 
 def _matrix(tensor: torch.Tensor, role: str, name: str, source: str) -> torch.Tensor:
     where = f"{source}: {name} {tuple(tensor.shape)}"
-    if tensor.layout != torch.strided or str(tensor.dtype).removeprefix("torch.") not in FORMATS:
+    if str(tensor.dtype).removeprefix("torch.") not in FORMATS:
         raise InputError(f"{where} has the type {tensor.dtype}, and must be dense floating point")
     if tensor.numel() == 0 or tensor.dim() == 0 or (role != "x" and tensor.dim() != 2):
         raise InputError(f"{where} must be a matrix that is not empty")

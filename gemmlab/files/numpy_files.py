@@ -22,7 +22,7 @@ def open_numpy(file: Path) -> Iterator[dict[str, Entry]]:
     with file.open("rb") as stream:
         start = stream.read(len(npy.MAGIC_PREFIX))
     if start == npy.MAGIC_PREFIX:
-        yield {file.stem: _entry(partial(file.open, "rb"))}
+        yield {file.stem: _entry(lambda: file.open("rb"))}
     elif start.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
             yield {
