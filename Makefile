@@ -87,7 +87,7 @@ lint: $(READY)-lint
 	$(BIN)/lint-imports --no-cache
 
 lab: $(READY)-lab
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab notebooks \
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab notebooks/tour.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
 bench: $(READY)-test

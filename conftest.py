@@ -25,6 +25,21 @@ def pytest_collectstart(collector):
         collector.skip_compare += ("text/html", "image/svg+xml")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """After `notebook.require` stops a notebook, its other cells are skipped."""
+    if reason := getattr(item.parent, "stopped_because", None):
+        pytest.skip(reason)
+    try:
+        return (yield)
+    finally:
+        for output in getattr(item, "test_outputs", None) or ():
+            data = output.get("data", {})
+            if data.get("application/vnd.gemmlab+json") == {"kind": "skip"}:
+                item.parent.stopped_because = data["text/markdown"]
+                pytest.skip(data["text/markdown"])
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

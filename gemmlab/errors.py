@@ -11,6 +11,10 @@ from typing import Any
 class GemmlabError(Exception):
     """Base of every error that gemmlab raises on purpose."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback. `%debug` still has the frames."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(GemmlabError, ValueError):
     """An argument or a file is malformed, or names something that does not exist."""

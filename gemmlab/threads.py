@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numba
 
+from gemmlab.progress import report_work
+
 _WORTH_A_THREAD = 1 << 22  # multiply-adds, or operations of like cost
 
 
@@ -38,10 +40,12 @@ def run_ranges(task: Callable[[int, int], None], count: int, work: int) -> None:
     if threads == 1 or pieces < 2:
         for first, last in ranges:
             task(first, last)
+            report_work(work * (last - first) / count)
         return
     pool = ThreadPoolExecutor(threads)
     try:
-        for future in [pool.submit(task, first, last) for first, last in ranges]:
+        for future, (first, last) in [(pool.submit(task, *span), span) for span in ranges]:
             future.result()
+            report_work(work * (last - first) / count)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,15 +1,19 @@
 # Every report starts from these. Then come DEVICE.yaml, the preset, --params and the flags.
+# A file may also set any other name in the parameters cell of a notebook that it lists.
 format_version: 1
 
 title: null  # null: a title made from the device's name
 authors: []
+abstract: null  # plain text, in which [@key] cites
+bibliography: null  # a BibTeX file, beside the entries of notebooks/references.bib
+layout: report  # or paper: the studies alone, then a short note on method and evidence
 
 # The notebooks between the method and the evidence appendix. `tensors` runs only with a file.
 studies: [error_growth, input_families, tf32, split_k, pytorch_cases, fp8_scaling, amax,
           int4_weights, gradients, convolutions, porting, tensors, conformance]
 
 formats: null  # null: every format that the device has
-inputs: [uniform, Gaussian, positive, outliers, ill-conditioned]
+inputs: null  # the families that input_families and tf32 compare; null: those in the notebooks
 seeds: [0, 1, 2, 3, 4]
 tolerance_seeds: 100  # that a tolerance is fitted to, and as many that it is checked on
 

@@ -10,6 +10,7 @@ import nbformat
 
 from gemmlab.errors import ReportError
 from gemmlab.notebook import outputs
+from gemmlab.notebook.stopping import NotApplicable
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -25,6 +26,8 @@ def run_cells(notebook, parameters):
         with _collecting(cell.outputs):
             try:
                 exec(cell.source, namespace)
+            except NotApplicable:
+                break
             except Exception as error:
                 place = f"{notebook.path.name}, cell {number}"
                 raise ReportError(f"{place}: {type(error).__name__}: {error}") from error

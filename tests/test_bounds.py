@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gemmlab as gl
+from gemmlab.analysis.bounds import block_error
 from gemmlab.formats.records import E2M1, E8M0, FLOAT16, get_format
 from gemmlab.kernels.chain import run_chain
 from gemmlab.kernels.unit import BlockScales
-from gemmlab.studies.bounds import block_error
 
 from support import distinct_units
 

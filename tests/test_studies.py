@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gemmlab as gl
+from gemmlab.analysis.bounds import block_error, chain_bounds
 from gemmlab.analysis.sampling import sample_outputs
 from gemmlab.analysis.upstream import pytorch
 from gemmlab.analysis.upstream.case import Run, score
@@ -15,7 +16,6 @@ from gemmlab.formats.records import FLOAT32, get_format
 from gemmlab.kernels.chain import run_chain
 from gemmlab.kernels.unit import Unit
 from gemmlab.metrics.closeness import tolerance_used
-from gemmlab.studies.bounds import block_error, chain_bounds
 from gemmlab.studies.inputs import draw
 
 from support import assert_same_bits, distinct_units

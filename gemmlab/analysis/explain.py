@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from gemmlab.analysis import budget
 from gemmlab.analysis.answers import Answer
 from gemmlab.analysis.blocks import block_by_block
 from gemmlab.analysis.computation import Computation
@@ -20,6 +19,7 @@ from gemmlab.errors import InputError, NotModelledError
 from gemmlab.evidence import ASSUMED, weakest
 from gemmlab.limits import require_room
 from gemmlab.metrics.summary import summarise
+from gemmlab.ops import stages
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.result import Result
 
@@ -80,20 +80,20 @@ def explain(
     result = solve(problem, target)
     exact, scale, values = ideal.reference(), ideal.scale(), result._float64()
 
-    errors = {budget.OPERANDS: np.zeros(()), **budget.stage_errors(result)}
+    errors = {stages.OPERANDS: np.zeros(()), **stages.stage_errors(result)}
     with np.errstate(invalid="ignore"):
-        errors[budget.OPERANDS] = errors[budget.OPERANDS] + budget.change(
+        errors[stages.OPERANDS] = errors[stages.OPERANDS] + stages.change(
             result.reference.numpy(), exact
         )
-        errors[TOTAL] = budget.change(values, exact)
+        errors[TOTAL] = stages.change(values, exact)
         if problem.output.bits == 64:  # the rounded reference is too coarse to subtract
-            errors[TOTAL] = errors[budget.OPERANDS] + errors[budget.UNSEEN]
+            errors[TOTAL] = errors[stages.OPERANDS] + errors[stages.UNSEEN]
     errors = {stage: np.asarray(error) for stage, error in errors.items()}
 
     labels = {stage: entry["evidence"] for stage, entry in result.plan.items()}
-    labels[budget.OUTPUT], rows = labels[budget.EPILOGUE], []
+    labels[stages.OUTPUT], rows = labels[stages.EPILOGUE], []
     if computation.recipe:  # no hardware decides how a program quantises
-        labels[budget.OPERANDS] = ASSUMED
+        labels[stages.OPERANDS] = ASSUMED
     broken = np.zeros(exact.shape, bool)
     for stage, error in errors.items():
         measures = summarise(values, exact, error, scale, problem.output)
@@ -141,17 +141,17 @@ def _index(element: object, total: np.ndarray) -> tuple[int, ...]:
 
 
 def _summary(table: pd.DataFrame, nonfinite_truths: int) -> str:
-    stages, total = table.iloc[:-1], table.iloc[-1]
+    parts, total = table.iloc[:-1], table.iloc[-1]
     lines = []
     if total.nonfinite:
-        first = stages.loc[stages.nonfinite.idxmax()]
+        first = parts.loc[parts.nonfinite.idxmax()]
         lines.append(
             f"{total.nonfinite} outputs are wrong where they or the truth are not finite, "
             "most of them from the stage "
             f"{first.stage} on. The measures leave them out."
         )
     if total.normwise > 0:
-        worst = stages.loc[stages.normwise.fillna(np.inf).idxmax()]
+        worst = parts.loc[parts.normwise.fillna(np.inf).idxmax()]
         lines.append(
             f"On {total.device} the normwise error is {total.normwise:.2g}. The largest stage is "
             f"{worst.stage}, at {worst.normwise:.2g}."

@@ -4,6 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gemmlab.analysis.rows import whole_number, whole_numbers
+from gemmlab.errors import InputError, choose
+from gemmlab.formats.records import get_format, storage_format
+from gemmlab.formats.rounding import round_array
+from gemmlab.formats.tensors import read_values
+from gemmlab.limits import require_room
+
+Distribution = str | Callable[[np.random.Generator, tuple[int, int]], object]
+
 
 def _outliers(rng: np.random.Generator, shape: tuple[int, int, int]) -> np.ndarray:
     return rng.standard_normal(shape) * np.where(rng.random(shape) < 0.01, 30, 1)
@@ -24,4 +33,55 @@ FAMILIES: dict[str, Callable[[np.random.Generator, tuple[int, int, int]], np.nda
     "positive": lambda rng, shape: rng.random(shape),
     "outliers": _outliers,
     "ill-conditioned": _ill_conditioned,
+    "Student-t": lambda rng, shape: rng.standard_t(3, shape),
 }
+
+
+def draw(
+    inputs: Distribution, shape: tuple[int, int, int], *, seed: int, dtype: object = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two operands of a product, drawn at random.
+
+    Parameters
+    ----------
+    inputs : str or function
+        A family: "uniform" on (-1, 1), "Gaussian", "positive" on (0, 1), "outliers",
+        "ill-conditioned" or "Student-t" with 3 degrees of freedom. Or a function (rng, shape) of a
+        NumPy generator, which is called once for each operand.
+    shape : (M, K, N)
+    seed : int
+        The same seed and shape give the same operands.
+    dtype : format, optional
+        Round the values to nearest in this format, and clip them to its range. TF32 is stored as
+        float32, so it rounds to that.
+
+    Returns
+    -------
+    a, b : float64 arrays of the shapes (M, K) and (K, N)
+    """
+    sizes = whole_numbers(shape, "shape")
+    if len(sizes) != 3:
+        raise InputError(f"shape must be (M, K, N), not {shape!r}")
+    m, k, n = sizes
+    advice = "Choose a smaller size, or shorter sums"
+    require_room(f"drawing {max(m, n)}×{k} operands", 48 * max(m, n) * k, 0, advice)
+    rng = np.random.default_rng([whole_number(seed, "seed", 0), k])
+    if callable(inputs):
+        a, b = (_drawn(inputs(rng, own), own) for own in ((m, k), (k, n)))
+    else:
+        rows, columns = FAMILIES[choose("input family", inputs, FAMILIES)](rng, (2, max(m, n), k))
+        a, b = rows[:m], columns[:n].T
+    if dtype is not None:
+        fmt = storage_format(get_format(dtype))
+        a, b = (round_array(x, fmt, overflow="saturate").astype(np.float64) for x in (a, b))
+    return a, b
+
+
+def _drawn(values: object, shape: tuple[int, int]) -> np.ndarray:
+    array, _ = read_values(values, "what the function of inputs returned")
+    if array.shape != shape:
+        raise InputError(
+            f"the function of inputs returned the shape {array.shape}, and was asked for {shape}: "
+            "pass its `shape` on, as in rng.standard_t(3, shape)"
+        )
+    return array.astype(np.float64)

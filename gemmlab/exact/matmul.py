@@ -17,6 +17,7 @@ import numpy as np
 from gemmlab.batches import flatten, product_shape
 from gemmlab.exact.digits import INFINITY, compiled_routines
 from gemmlab.limits import require_room
+from gemmlab.progress import counting
 from gemmlab.threads import run_ranges
 
 Addends = Sequence[tuple[float, np.ndarray]]
@@ -103,9 +104,10 @@ def exact_gemm(
     footprint = places * max(height * breadth, max(height, breadth) * length)
     group = max(_TILE_WORDS // footprint, 1)
 
-    for batch, down, across in product(
+    tiles = product(
         _slices(len(out), group), _slices(out.shape[1], height), _slices(out.shape[2], breadth)
-    ):
+    )
+    for batch, down, across in counting(list(tiles), "the exact product", result.size * length):
         left, right = rows.select(a_index[batch], down), columns.select(b_index[batch], across)
         target = out[batch, down, across]
         values = np.empty((len(extras), *target.shape))

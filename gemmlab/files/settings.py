@@ -6,6 +6,7 @@ scalar stays text until the record's field says what it is.
 
 import re
 import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -57,10 +58,25 @@ def has_key(path: Path, key: str) -> bool:
     return key in _read_yaml(path, {})
 
 
-def read_record(path: Path, record: type[R], newest_version: int) -> R:
+def plain_key(key: str) -> str:
+    """A key may have any letter case, and hyphens or spaces for its underscores."""
+    return key.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def read_nodes(path: Path) -> dict[str, yaml.Node]:
+    """Each key as it is written, and its value as YAML has parsed it but not typed it."""
+    _read_yaml(path, {})
+    return {key.value.strip(): value for key, value in _compose(path).value}
+
+
+def read_record(
+    path: Path, record: type[R], newest_version: int, leave_out: Collection[str] = ()
+) -> R:
     """The file as a `record`. Its `format_version` key is checked first, and defaults to 1."""
     lines: dict[Place, int] = {}
     data = _read_yaml(path, lines)
+    for key in leave_out:
+        del data[plain_key(key)]
     version = data.pop("format_version", "1")
     if version not in [str(known) for known in range(1, newest_version + 1)]:
         raise InputError(
@@ -101,6 +117,10 @@ def _record_in(annotation: Any) -> type[Record] | None:
     return next(filter(None, map(_record_in, typing.get_args(annotation))), None)
 
 
+def _compose(path: Path) -> Any:
+    return yaml.compose(read_text(path).replace("\xa0", " "), Loader=yaml.SafeLoader)
+
+
 def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
     too_deep = InputError(
         f"{path}: it is nested more than {_MOST_LEVELS} levels deep, or its anchors expand "
@@ -127,7 +147,7 @@ def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{path}, line {line}: a key must be a word, without brackets")
-            key = key_node.value.strip().lower().replace("-", "_").replace(" ", "_")
+            key = plain_key(key_node.value)
             if key in mapping:
                 first = lines[*place, key]
                 raise InputError(f"{path}, line {line}: the key {key} is also set on line {first}")
@@ -136,7 +156,7 @@ def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
         return mapping
 
     try:
-        root = yaml.compose(read_text(path).replace("\xa0", " "), Loader=yaml.SafeLoader)
+        root = _compose(path)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tab = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""

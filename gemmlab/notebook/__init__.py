@@ -1,12 +1,15 @@
 """What a study notebook calls to show findings, tables and figures, on screen and in the report."""
 
 from gemmlab.notebook.outputs import data, figure, finding, not_run, skip, table, text
+from gemmlab.notebook.rules import describe_units
+from gemmlab.notebook.stopping import require
 from gemmlab.notebook.targets import chosen_formats, targets
 from gemmlab.notebook.wording import join, literal, number, percent, span
 
 __all__ = [
     "chosen_formats",
     "data",
+    "describe_units",
     "figure",
     "finding",
     "join",
@@ -14,6 +17,7 @@ __all__ = [
     "not_run",
     "number",
     "percent",
+    "require",
     "skip",
     "span",
     "table",

@@ -43,6 +43,12 @@ def skip(reason: str) -> None:
     _show("skip", {"text/markdown": f"**Not run.** {reason}"}, {"markdown": f"Not run. {reason}"})
 
 
+def is_stopped(cell: Any) -> bool:
+    """Whether an executed cell says that the rest of its notebook does not apply."""
+    records = (output.get("data", {}).get(MIME, {}) for output in cell.get("outputs", ()))
+    return any(record.get("kind") == "skip" for record in records)
+
+
 def not_run(*tables: pd.DataFrame) -> None:
     """Say what these studies' devices could not run, if anything."""
     missing: dict[str, list[str]] = {}
@@ -50,16 +56,17 @@ def not_run(*tables: pd.DataFrame) -> None:
         for device, what in frame.attrs.get("not_run", ()):
             missing.setdefault(device, []).append(what)
     for device, items in missing.items():
-        text(f"Left out, as it is not available on {literal(device)}: {join(items)}.")
+        listed = join(map(literal, items))
+        text(f"Left out, as it is not available on {literal(device)}: {listed}.")
 
 
 def data(frame: pd.DataFrame, name: str, *, machine_dependent: Sequence[str] = ()) -> None:
-    """Save every row as tables/NAME.csv beside the report, without printing it.
+    """Have a report save every row as tables/NAME.csv, without printing it.
 
     Neither nbval nor `report --from` compares the `machine_dependent` columns.
     """
     frame = flat(frame)
-    note = f"{len(frame)} rows, saved with the report as tables/{name}.csv"
+    note = f"{len(frame)} rows, which a report saves as tables/{name}.csv"
     payload = _attachment(frame, name, machine_dependent)
     numbers = compared_numbers(frame, payload["machine_dependent"])
     _show("data", {"text/plain": note}, payload, numbers)
@@ -74,10 +81,11 @@ def table(
     evidence: pd.DataFrame | str | None = None,
     machine_dependent: Sequence[str] = (),
 ) -> None:
-    """A numbered table, also saved whole as tables/NAME.csv.
+    """A numbered table, which a report also saves as tables/NAME.csv and tables/NAME.tex.
 
     `columns` maps those to print to a heading, or to a heading and a function that writes a value.
-    `evidence` is the study's table that the numbers came from; the caption gets its labels.
+    `evidence` is the study's table that the numbers came from, or "exact" if no device takes part.
+    The caption gets its labels, or by default those of `frame`.
     """
     frame = flat(frame)
     payload = _attachment(frame, name, machine_dependent)
@@ -114,7 +122,7 @@ def table(
         "numeric": [pd.api.types.is_numeric_dtype(frame[column]) for column in shown],
     }
     picture = pd.DataFrame(rows, sections or None, header).to_html(index=bool(sections), border=0)
-    bundle = {"text/plain": f"table {name}", "text/html": picture}
+    bundle = {"text/plain": f"table {name}", "text/html": _anchor(f"tab-{name}") + picture}
     _show("table", bundle, payload, numbers)
     _caption(caption, statement.text)
 
@@ -122,7 +130,10 @@ def table(
 def figure(
     drawing: Figure, name: str, caption: str, *, evidence: pd.DataFrame | str | None = None
 ) -> None:
-    """A numbered vector figure, also saved as figures/NAME.pdf."""
+    """A numbered vector figure, which a report also saves as figures/NAME.pdf.
+
+    `evidence` is as for `table`. A figure from `gemmlab.plots` brings that of its rows.
+    """
 
     def encoded(kind: str, **options: Any) -> str:
         stream = io.BytesIO()
@@ -130,7 +141,10 @@ def figure(
             drawing.savefig(stream, format=kind, **options)
         return base64.b64encode(stream.getvalue()).decode()
 
-    statement = state_evidence(evidence_rows(evidence), f"the figure {name}")
+    if not isinstance(drawing, Figure):
+        raise InputError(f"figure takes a matplotlib Figure, not {type(drawing).__name__}")
+    rows = evidence_rows(evidence, getattr(drawing, "rows", None))
+    statement = state_evidence(rows, f"the figure {name}")
     payload = {
         "name": _checked(name),
         "caption": caption,
@@ -140,7 +154,7 @@ def figure(
     }
     drawing.set_layout_engine("none")  # the PDF's layout serves the PNG too
     _show("figure", {"text/plain": f"figure {name}", "image/png": encoded("png", dpi=110)}, payload)
-    _caption(caption, statement.text)
+    _caption(_anchor(f"fig-{name}") + caption, statement.text)
 
 
 def _attachment(frame: pd.DataFrame, name: str, machine_dependent: Sequence[str]) -> dict[str, Any]:
@@ -160,6 +174,11 @@ def _show(kind: str, bundle: dict[str, str], payload: dict[str, Any], numbers: A
 def _caption(caption: str, evidence: Any) -> None:
     small = f"<br><small>{html.escape(evidence)}</small>" if evidence else ""
     _show("caption", {"text/markdown": f"{caption}{small}"}, {})
+
+
+def _anchor(name: str) -> str:
+    """What a link such as [the table](#tab-NAME) jumps to in Jupyter."""
+    return f'<span id="{name}"></span>'
 
 
 def _checked(name: str) -> str:

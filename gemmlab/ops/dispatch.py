@@ -17,10 +17,12 @@ from gemmlab.backends.problem import Outcome, Problem
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
+from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.limits import require_room
 from gemmlab.ops.lowering import Graph, add_product, gemm_sizes, operand_graph
 from gemmlab.ops.result import Result
 from gemmlab.ops.truth import GemmTruth
+from gemmlab.progress import work_bar
 
 DeviceLike = str | os.PathLike[str] | Device | LiveDevice
 
@@ -52,6 +54,9 @@ def solve(
     operations = (1 if problem.operator == "sum" else 2) * math.prod(sizes)
     evidence = outcome.plan["epilogue"]["evidence"]
     outcome.plan["lowering"] = graph.stage(evidence, operations, [sizes])
+    if not device.is_live:
+        chains = split_positions(problem.schedule or Schedule(), problem.left.shape[-1])
+        outcome.plan["schedule"]["chains"] = len(chains)
     return Result(GemmTruth(problem, name), device, outcome)
 
 
@@ -65,4 +70,5 @@ def run(problem: Problem, device: Device | LiveDevice) -> Outcome:
         backend = {"scaled_mm": emulated_scaled, "dequant_matmul": emulated_dequant}.get(
             kind, emulated
         )
-    return backend.run(problem, device)
+    with work_bar(f"{kind} as {device.name}", work):
+        return backend.run(problem, device)

@@ -1,7 +1,11 @@
 """What an operator returns."""
 
 import html
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +13,35 @@ import torch
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.backends.problem import Outcome, Plan
 from gemmlab.devices.device import Device
+from gemmlab.errors import InputError
 from gemmlab.evidence import weakest
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.rounding import require_subnormals
+from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
 from gemmlab.metrics.summary import Errors, html_table, summarise, ulp_errors
 from gemmlab.ops.truth import Truth
+
+
+class Run(NamedTuple):
+    """Where an operator ran, and how."""
+
+    device: Device | LiveDevice
+    plan: Plan
+
+
+_WATCHERS: ContextVar[tuple[list[Run], ...]] = ContextVar("watchers", default=())
+
+
+@contextmanager
+def watching() -> Iterator[list[Run]]:
+    """Yield a list that gains a Run for each Result that this thread makes in the block."""
+    runs: list[Run] = []
+    token = _WATCHERS.set((*_WATCHERS.get(), runs))
+    try:
+        yield runs
+    finally:
+        _WATCHERS.reset(token)
 
 
 class Result:
@@ -32,6 +59,8 @@ class Result:
         self.device = device
         self._unrounded = outcome.unrounded
         self._truth = truth
+        for runs in _WATCHERS.get():
+            runs.append(Run(device, self.plan))
 
     @property
     def evidence(self) -> str:
@@ -47,16 +76,48 @@ class Result:
         require_subnormals()
         return torch.from_numpy(np.asarray(self._truth.reference()))
 
-    def errors(self) -> Errors:
-        """Normwise, componentwise and ULP errors, signed bias, and counts of non-finite values."""
+    def errors(self, output: object = None) -> Errors:
+        """Normwise, componentwise and ULP errors, signed bias, and counts of non-finite values.
+
+        Parameters
+        ----------
+        output : tensor or array, optional
+            Somebody else's output for the same call, such as your own kernel's, to measure in place
+            of `values`. It has their shape, and its ULP are those of their type.
+
+        Returns
+        -------
+        dict
+            The measures by name, which are also its attributes.
+        """
         require_room("measuring these errors", 90 * self.values.numel(), 0)
+        values = self._float64() if output is None else self._read_output(output)
         return summarise(
-            self._float64(),
-            self.reference.numpy(),
-            self._error(),
-            self._scale,
-            self._truth.output,
+            values, self.reference.numpy(), self._error(values), self._scale, self._truth.output
         )
+
+    def stages(self) -> dict[str, torch.Tensor]:
+        """Each stage's signed error at each output, as float64. They add up to the whole error.
+
+        Returns
+        -------
+        dict
+            "operands" (the library's conversions), "unit", "schedule", "epilogue" and "output
+            rounding", as in `explain`. Where they cannot be told apart, as on a live device or in
+            float64, the one stage is "device".
+        """
+        from gemmlab.ops.stages import stage_errors  # it needs the operators, which need this file
+
+        require_room("these stages", 120 * self.values.numel(), 0)
+        return {name: torch.as_tensor(error) for name, error in stage_errors(self).items()}
+
+    @property
+    def native_amax(self) -> float | None:
+        """An emulated scaled product's largest magnitude before `scale_result` and the rounding.
+
+        It is what `amax` would be in a library that does not read it back from the output.
+        """
+        return None if self._unrounded is None else float(np.abs(self._unrounded).max(initial=0))
 
     def ulps(self) -> torch.Tensor:
         """Each element's signed error, in units in the last place of the output type."""
@@ -86,13 +147,23 @@ class Result:
     def _float64(self) -> np.ndarray:
         return to_float64(self.values)
 
-    def _error(self) -> np.ndarray:
+    def _read_output(self, output: object) -> np.ndarray:
+        values, _ = read_values(output.values if isinstance(output, Result) else output, "output")
+        if values.shape != self.values.shape:
+            raise InputError(
+                f"the output has the shape {values.shape}, and this product's is "
+                f"{tuple(self.values.shape)}"
+            )
+        return values.astype(np.float64)
+
+    def _error(self, values: np.ndarray | None = None) -> np.ndarray:
         require_subnormals()
+        values = self._float64() if values is None else values
         if self._truth.output.bits == 64 and self._truth.is_exact:
             # The rounded reference is too coarse to subtract.
-            return np.asarray(-self._truth.reference(minus=self._float64()))
+            return np.asarray(-self._truth.reference(minus=values))
         with np.errstate(invalid="ignore"):
-            return np.asarray(self._float64() - self.reference.numpy())
+            return np.asarray(values - self.reference.numpy())
 
     @cached_property
     def _scale(self) -> np.ndarray:

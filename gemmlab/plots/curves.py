@@ -76,6 +76,7 @@ def curves(
         figure.supylabel(style.axis_label(y))
         extra = [Line2D([], [], linewidth=0.8, **look) for look in _BOUNDS.values() if bounds]
         style.add_legend(figure, series, devices, extra)
+    figure.rows = table
     return figure
 
 

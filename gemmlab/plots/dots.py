@@ -65,4 +65,5 @@ def dots(
             axes[0].xaxis.set_minor_formatter(NullFormatter())
         figure.supxlabel(style.axis_label(x))
         style.add_legend(figure, series, devices)
+    figure.rows = table
     return figure

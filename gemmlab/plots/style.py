@@ -1,5 +1,6 @@
 """The one look of every figure."""
 
+import io
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -62,6 +63,18 @@ def styled() -> AbstractContextManager[Any]:
     return matplotlib.style.context(["default", _SETTINGS])
 
 
+class Drawing(Figure):
+    """A figure that shows itself in a notebook, without pyplot, and knows the rows it draws."""
+
+    rows: pd.DataFrame | None = None
+
+    def _repr_png_(self) -> bytes:
+        stream = io.BytesIO()
+        with styled():
+            self.savefig(stream, format="png", dpi=110)
+        return stream.getvalue()
+
+
 def literal(text: object) -> str:
     """Text that matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
@@ -106,10 +119,10 @@ def device_groups(table: pd.DataFrame, *others: str | None) -> list[tuple[str, p
 
 def panels(
     count: int, height: float, most_across: int, **sharing: bool
-) -> tuple[Figure, list[Axes]]:
+) -> tuple[Drawing, list[Axes]]:
     down = math.ceil(count / most_across)
     across = math.ceil(count / down)
-    figure = Figure(figsize=(PAGE_WIDTH, height * down + 0.7), layout="constrained")
+    figure = Drawing(figsize=(PAGE_WIDTH, height * down + 0.7), layout="constrained")
     axes = list(figure.subplots(down, across, squeeze=False, **sharing).flat)  # type: ignore
     for spare in range(count, len(axes)):
         axes[spare].remove()

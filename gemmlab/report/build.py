@@ -10,12 +10,11 @@ from pathlib import Path
 import nbformat
 
 from gemmlab.errors import ReportError
-from gemmlab.files.text import read_text
 from gemmlab.report import manifest
 from gemmlab.report.cache import Cache
 from gemmlab.report.chapters import read_chapter
 from gemmlab.report.folder import replacing, require_replaceable
-from gemmlab.report.job import APPENDICES, Job
+from gemmlab.report.job import Job
 from gemmlab.report.notebooks import Interrupted
 from gemmlab.report.runners import Runner
 from gemmlab.report.sources import Sources
@@ -54,10 +53,7 @@ class _Draft:
             ran_on = {key: done.ran_on[key] for key in ("versions", "processor")}
             self.record["notebooks"][name]["ran_on"] = ran_on
         write_attachments(chapters, folder)
-        references = read_text(job.references) if job.references.is_file() else ""
-        body = [chapter for chapter in chapters if chapter.name not in APPENDICES]
-        front = manifest.title_page(job, self.record)
-        warnings = typeset(front, body, chapters[len(body) :], references, job.bibliography, folder)
+        warnings = typeset(job, self.record, chapters, folder)
         self.record["outputs"] = manifest.output_hashes(folder, chapters)
         text = json.dumps(self.record, indent=2, ensure_ascii=False)
         (folder / manifest.FILE).write_text(text + "\n", encoding="utf-8")

@@ -8,7 +8,7 @@ from typing import Any
 from gemmlab.notebook.outputs import METADATA, MIME
 from gemmlab.notebook.wording import literal
 
-HIDDEN_TAG = "notebook-only"
+HIDDEN_TAG, SUMMARY_TAG = "notebook-only", "summary"
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Block:
     kind: str  # text, finding, skip, table, figure or data
     place: str
     payload: dict[str, Any]
+    is_summary: bool = False  # its cell has the tag, so a report shows it on the opening page
 
 
 @dataclass
@@ -48,7 +49,8 @@ def read_chapter(name: str, executed: Any) -> Chapter:
             if MIME in data:
                 kind = data[MIME]["kind"]
                 if kind != "caption":
-                    chapter.blocks.append(Block(kind, place, output.metadata[METADATA]))
+                    is_summary = SUMMARY_TAG in cell.metadata.get("tags", ())
+                    chapter.blocks.append(Block(kind, place, output.metadata[METADATA], is_summary))
                 if kind == "skip":
                     return chapter
             elif "text/markdown" in data:

@@ -113,9 +113,13 @@ def _reason_to_keep(former: Path, folder: Path) -> str | None:
     changed = [
         key
         for key, value in old["parameters"].items()
-        if key not in FOR_THE_REPORT and new["parameters"].get(key) != value
+        if (key == "layout" or key not in FOR_THE_REPORT) and new["parameters"].get(key) != value
     ]
-    changed += [key for key in ("live", "inputs") if old.get(key) != new.get(key)]
+    if old.get("live") != new["live"]:
+        changed.append("live")
+    for name, entry in old["inputs"].items():
+        if name != old["parameters"].get("bibliography") and new["inputs"].get(name) != entry:
+            changed.append(Path(name).name)
     return f"has other parameters ({', '.join(dict.fromkeys(changed))})" if changed else None
 
 

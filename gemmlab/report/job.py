@@ -13,25 +13,25 @@ from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, choose
 from gemmlab.files.layer import read_operands
+from gemmlab.files.settings import plain_key, read_nodes
 from gemmlab.hardware.labels import require_evidence_for
 from gemmlab.hardware.recording import read_recording
 from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
-from gemmlab.report import parameters
+from gemmlab.report import contents, parameters
 from gemmlab.report.bibliography import Entries, read_bibliography
 from gemmlab.report.markdown import check_markdown
-from gemmlab.report.notebooks import Notebook, read_notebook
+from gemmlab.report.notebooks import Notebook
+from gemmlab.report.own_keys import SET_BY_FLAGS, read_own_keys
 from gemmlab.report.parameters import Parameters
 from gemmlab.report.project import find_project
-from gemmlab.report.unused import fixed_keys, unused_keys
+from gemmlab.report.unused import unused_parameters
 from gemmlab.studies.inputs import sample_layer
 
-OPENING, APPENDICES = "method", ("conformance", "evidence")  # the last is in every report
 _PRODUCTS_OF_A_SEED = _PRODUCTS_OF_A_LAYER = 100  # roughly, in the largest study
 _WORK_OF_A_SHUFFLE = 1e8  # multiply-adds for one seed of a tolerance, on a few devices
 _SAMPLE = "A smaller sample_work, as in the presets quick and standard, samples its outputs"
-ALL, COMPARISON = "all", "comparison"
-NEEDS_TENSORS, TAKES_CHECKPOINT = "tensors", "int4_weights"
+ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Job:
     live: LiveDevice | None
     preset: str
     parameters: Parameters
+    own: dict[str, Any]  # the values of the notebooks' own keys
     notebooks: list[Notebook]
     references: Path
     bibliography: Entries
@@ -59,7 +60,11 @@ class Job:
         }
         if self.others:
             targets = {"compared": [job.device_argument for job in self.others]}
-        return targets | self.parameters.model_dump(mode="json")
+        targets["devices"] = [job.device_argument for job in self.others or [self]]
+        given = self.parameters.model_dump(mode="json")
+        if given["inputs"] is None:  # each notebook then has its own
+            del given["inputs"]
+        return targets | given | self.own
 
 
 def plan_jobs(devices: Sequence[str], **options: Any) -> list[Job]:
@@ -78,25 +83,39 @@ def plan_jobs(devices: Sequence[str], **options: Any) -> list[Job]:
     listed = list(jobs.values())
     if len(listed) < 2:
         return listed
-    if COMPARISON in jobs:
+    if contents.COMPARISON in jobs:
         raise InputError(
-            f"a profile is named {COMPARISON}, as the comparison's folder is: rename it"
+            f"a profile is named {contents.COMPARISON}, as the comparison's folder is: rename it"
         )
-    root = find_project(options.get("project"))
-    first = listed[0]
+    first, root = listed[0], find_project(options.get("project"))
     files = _parameter_files(root, None, first.preset, options.get("params"))
-    shared = parameters.resolve(files, options.get("overrides") or {})
+    shared, own = _read_parameters(root, files, options.get("overrides") or {})
+    studies = contents.chapters(root / "notebooks", shared)
+    joint = list(filter(contents.compares_devices, studies))
+    if shared.layout == "report" or not joint:
+        standard = contents.read_studies(root / "notebooks", [contents.COMPARISON])
+        joint = [
+            *(notebook for notebook in joint if notebook.name != contents.COMPARISON),
+            *standard,
+        ]
+    taken = {name for notebook in joint for name in notebook.parameters} | {"bibliography"}
+    unused = {*parameters.PATHS, "operands", "layer"} - taken | {"recording"}
     comparison = replace(
         first,
         live=None,
-        parameters=shared.model_copy(
-            update=dict.fromkeys((*parameters.PATHS, "operands", "layer"))
-        ),
-        notebooks=[read_notebook(root / "notebooks" / f"{COMPARISON}.ipynb")],
-        folder=first.folder.with_name(COMPARISON),
+        parameters=shared.model_copy(update=dict.fromkeys(unused)),
+        own=own,
+        notebooks=joint,
+        folder=first.folder.with_name(contents.COMPARISON),
         others=tuple(listed),
     )
-    return [*listed, comparison]
+    return [*filter(None, map(_without_joint_studies, listed)), comparison]
+
+
+def _without_joint_studies(job: Job) -> Job | None:
+    """A device's own report beside a comparison, or None if that leaves a paper empty."""
+    own = [n for n in job.notebooks if "device" in n.parameters or not contents.compares_devices(n)]
+    return replace(job, notebooks=own) if own else None
 
 
 def plan_job(
@@ -115,11 +134,11 @@ def plan_job(
     root = find_project(project)
     preset = choose("preset", preset, parameters.presets(root / "params"))
     files = _parameter_files(root, emulated.name if is_packaged else None, preset, params)
-    resolved = parameters.resolve(files, overrides or {})
+    resolved, own = _read_parameters(root, files, overrides or {})
 
     if resolved.formats:
-        own = tuple(device_formats(resolved.formats, emulated))
-        resolved = resolved.model_copy(update={"formats": own})
+        formats = tuple(device_formats(resolved.formats, emulated))
+        resolved = resolved.model_copy(update={"formats": formats})
     _require_room(resolved)
     tensors_taken = ""
     if resolved.tensors:
@@ -145,28 +164,45 @@ def plan_job(
         registry.require_architecture(
             emulated, target.architecture, f"{target.name}, {target.title},"
         )
+    bibliographies = list((root / "notebooks").glob("references.bib"))
+    bibliographies += [Path(resolved.bibliography)] if resolved.bibliography else []
     job = Job(
         emulated,
         emulated.name if is_packaged else str(Path(device).expanduser().absolute()),
         target or None,
         preset,
         resolved,
-        [read_notebook(path) for path in _chapters(root / "notebooks", resolved)],
+        own,
+        contents.chapters(root / "notebooks", resolved),
         root / "notebooks" / "references.md",
-        read_bibliography((root / "notebooks").glob("references.bib")),
+        read_bibliography(bibliographies),
         out.expanduser().absolute() / (f"{emulated.name}-live" if target else emulated.name),
         tensors_taken=tensors_taken,
     )
-    check_markdown(job.notebooks, job.bibliography)
-    asked = parameters.resolve([params] if params else [], overrides or {}).model_fields_set
-    warnings = [
-        *unused_keys(sorted(asked - {*parameters.FOR_THE_REPORT}), job.notebooks),
-        *unused_keys(["live"] if target else [], job.notebooks),
-        *fixed_keys(job.notebook_parameters.keys() - parameters.FOR_THE_REPORT, job.notebooks),
-    ]
-    if not resolved.checkpoint and (resolved.gptq_version or resolved.wrap_zeros is not None):
-        warnings.append("gptq_version and wrap_zeros describe a checkpoint, and none is given")
-    return replace(job, warnings=tuple(warnings))
+    if not job.notebooks:
+        raise InputError("a paper needs a study: name one under `studies`, or with --study")
+    check_markdown(job.notebooks, resolved.abstract, job.bibliography)
+    asked = {
+        plain_key(key) for key in [*(read_nodes(params) if params else ()), *(overrides or ())]
+    }
+    return replace(job, warnings=tuple(unused_parameters(job, asked)))
+
+
+def _read_parameters(
+    root: Path, files: list[Path], overrides: dict[str, Any]
+) -> tuple[Parameters, dict[str, Any]]:
+    """The report's parameters, and the values of the notebooks' own."""
+    known = {key: value for key, value in overrides.items() if key in Parameters.model_fields}
+    resolved = parameters.resolve(files, known)
+    own = {key: value for key, value in overrides.items() if key not in {*known, *SET_BY_FLAGS}}
+    if keys := [key for path in files for key in parameters.own_keys(path)]:
+        # A file's keys stay valid when --study leaves out the notebook that it lists.
+        listed = [*resolved.studies, *parameters.resolve(files, {}).studies]
+        folder = root / "notebooks"
+        present = [path.stem for path in folder.glob("*.ipynb") if path.stem in listed]
+        notebooks = [*contents.chapters(folder, resolved), *contents.read_studies(folder, present)]
+        own = read_own_keys(keys, notebooks, Parameters.model_fields) | own
+    return resolved, own
 
 
 def _require_room(given: Parameters) -> None:
@@ -209,19 +245,3 @@ def load_checkpoint(given: Parameters) -> Quantized:
                 )
                 raise InputError(f"{error}. {hint}") from None
         raise
-
-
-def _chapters(folder: Path, resolved: Parameters) -> list[Path]:
-    available = sorted(path.stem for path in folder.glob("*.ipynb"))
-    studies = [choose("study", name.removesuffix(".ipynb"), available) for name in resolved.studies]
-    if not resolved.tensors:
-        if studies == [NEEDS_TENSORS]:
-            raise InputError("the study tensors needs a file: add --tensors (TENSORS= in make)")
-        studies = [name for name in studies if name != NEEDS_TENSORS]
-    elif NEEDS_TENSORS not in studies:
-        studies.append(NEEDS_TENSORS)
-    if resolved.checkpoint:
-        studies.append(TAKES_CHECKPOINT)
-    middle = [name for name in dict.fromkeys(studies) if name not in (OPENING, *APPENDICES)]
-    last = [name for name in APPENDICES if name in (*studies, APPENDICES[-1])]
-    return [folder / f"{name}.ipynb" for name in (OPENING, *middle, *last)]

@@ -1,4 +1,4 @@
-"""The record of what a report was made from, and the title page that sums it up."""
+"""The record of what a report was made from."""
 
 import hashlib
 from pathlib import Path
@@ -24,7 +24,8 @@ _KEYS = {
 def describe(job: Job) -> dict[str, Any]:
     """The manifest, less the hashes of the outputs and where each notebook ran."""
     given = job.parameters
-    inputs = [Path(name) for name in filter(None, [*(given.tensors or ()), given.recording])]
+    names = [*(given.tensors or ()), given.recording, given.bibliography]
+    inputs = [Path(name) for name in filter(None, names)]
     inputs += capture_files(given.captures) if given.captures else []
     live = job.live and {
         "name": job.live.name,
@@ -91,57 +92,12 @@ def _profile(job: Job) -> dict[str, Any]:
 
 def output_hashes(folder: Path, chapters: list[Chapter]) -> dict[str, dict[str, Any]]:
     """A table's entry also names any columns that hold results of the machine's own libraries."""
-    files = sorted([folder / "report.pdf", *folder.glob("tables/*"), *folder.glob("figures/*")])
+    files = sorted([*folder.glob("report.*"), *folder.glob("tables/*"), *folder.glob("figures/*")])
     entries = {path.relative_to(folder).as_posix(): {"sha256": sha256(path)} for path in files}
     for block in (block for chapter in chapters for block in chapter.blocks):
         if columns := block.payload.get("machine_dependent"):
             entries[f"tables/{block.payload['name']}.csv"]["machine_dependent"] = columns
     return entries
-
-
-def title_page(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
-    device, live, given = job.device, job.live, job.parameters
-    profiles = [other.device for other in job.others] or [device]
-    status, absent = "Emulated, not measured", "GPU" if job.others else device.title
-    statement = (
-        f"No {absent} ran for this report. Its results come from a bit-level software model "
-        "of the matrix unit, under stated assumptions about the library around it. Captions "
-        "name the evidence for each result."
-    )
-    if live:
-        status = f"Measured on {live.title}; {device.title} emulated"
-        statement = (
-            f"Results marked “measured” ran on {live.title} as {live.name}, with {live.library}. "
-            f"Results marked “emulated” come from a software model of the {device.title}. "
-            "Captions name the evidence for each result."
-        )
-    files = [("Tensors", name) for name in (*(given.tensors or ()), given.checkpoint) if name]
-    files += [("Recording", given.recording)] if given.recording else []
-    ran_on = [entry["ran_on"]["versions"] for entry in manifest["notebooks"].values()]
-    facts = [
-        *(("Profile", f"{p.name}, SHA-256 {p.sha256[:16]}…") for p in profiles),
-        ("Preset", job.preset),
-        ("Seeds", ", ".join(map(str, given.seeds))),
-        *(
-            (kind, f"{Path(name).name}, SHA-256 {manifest['inputs'][name]['sha256'][:16]}…")
-            for kind, name in files
-        ),
-        (
-            "Software",
-            ", ".join(
-                f"{name} {' and '.join(dict.fromkeys(versions[name] for versions in ran_on))}"
-                for name in ("gemmlab", "torch", "numpy", "numba")
-            ),
-        ),
-    ]
-    subject = f"{len(profiles)} devices" if job.others else device.title
-    return {
-        "title": given.title or f"The accuracy of matrix multiplication on {subject}",
-        "authors": list(job.parameters.authors),
-        "status": status,
-        "statement": statement,
-        "facts": facts,
-    }
 
 
 def sha256(path: Path) -> str:

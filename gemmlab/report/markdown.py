@@ -11,6 +11,7 @@ from pathlib import Path
 import pypandoc
 
 from gemmlab.errors import InputError, ReportError, unknown_name
+from gemmlab.notebook.wording import literal
 from gemmlab.report.chapters import markdown_cells
 from gemmlab.report.notebooks import Notebook
 
@@ -89,9 +90,19 @@ class Converter:
             )
 
 
-def check_markdown(notebooks: list[Notebook], keys: Collection[str]) -> None:
+def text_with_citations(text: str) -> str:
+    """Markdown that shows the text as it is, but for its blank lines and any [@key]."""
+    pieces = re.split(r"(\[@[^\]]+\]|\s+)", text.strip())
+    return "".join(
+        re.sub(r"[ \t]+", " ", piece) if i % 2 else literal(piece) for i, piece in enumerate(pieces)
+    )
+
+
+def check_markdown(notebooks: list[Notebook], abstract: str | None, keys: Collection[str]) -> None:
     """Refuse an unknown citation or LaTeX that cannot be typeset, before any notebook runs."""
     converter = Converter(keys)
+    if abstract:
+        converter.to_typst(text_with_citations(abstract), "the abstract")
     for notebook in notebooks:
         for place, source in markdown_cells(notebook.name, notebook.content):
             if "@" in source or _LATEX.search(source):

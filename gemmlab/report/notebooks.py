@@ -7,6 +7,8 @@ import logging
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
 from gemmlab.errors import InputError, ReportError, first_line
+from gemmlab.notebook.outputs import is_stopped
 
 _THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -25,7 +28,8 @@ _THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OP
 class Notebook:
     path: Path
     content: Any
-    parameters: tuple[str, ...]  # the names that its cell tagged "parameters" assigns
+    # The names that its cell tagged "parameters" assigns, with their values if those are constants.
+    parameters: dict[str, Any]
 
     @property
     def name(self) -> str:
@@ -61,17 +65,27 @@ def read_notebook(path: Path) -> Notebook:
         content = nbformat.read(path, as_version=4)
     except Exception as error:  # nbformat has no one error for a damaged file
         raise InputError(f"cannot read the notebook {path}: {first_line(error)}") from None
-    names = []
+    parameters: dict[str, Any] = {}
     for cell in content.cells:
         if cell.cell_type == "code" and "parameters" in cell.metadata.get("tags", ()):
             try:
-                nodes = list(ast.walk(ast.parse(cell.source)))
+                parameters |= dict(_assignments(ast.parse(cell.source)))
             except SyntaxError as error:
                 raise InputError(f"{path}, parameters cell: {error}") from None
-            names += [
-                n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-            ]
-    return Notebook(path, content, tuple(names))
+    return Notebook(path, content, parameters)
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[str, Any]]:
+    """The names that are set outside any function or comprehension."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id, None
+    elif not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _assignments(child)
+    if isinstance(node, ast.Assign):
+        names = (target.id for target in node.targets if isinstance(target, ast.Name))
+        with suppress(ValueError, TypeError):
+            yield from dict.fromkeys(names, ast.literal_eval(node.value)).items()
 
 
 class Stop:
@@ -155,6 +169,8 @@ def execute(
     # papermill returns normally after sys.exit(0), and after an interrupt in some versions.
     for cell in executed.cells:
         if cell.cell_type == "code" and cell.source.strip():
+            if is_stopped(cell):
+                break
             failed = any(output.output_type == "error" for output in cell.outputs)
             if failed or cell.execution_count is None:
                 raise ReportError(f"{place}: the notebook stopped here, before its end")

@@ -15,12 +15,16 @@ from gemmlab.files.settings import (
     Several,
     Whole,
     describe_error,
+    plain_key,
+    read_nodes,
     read_record,
 )
+from gemmlab.report.own_keys import OwnKey
 
 FORMAT_VERSION = 1
-PATHS = ("tensors", "checkpoint", "captures", "recording")  # the keys that name files
-FOR_THE_REPORT = ("title", "authors", "studies")  # the keys that no result depends on
+PATHS = ("tensors", "checkpoint", "captures", "recording", "bibliography")  # they name files
+# The keys that the report uses itself, and no result depends on.
+FOR_THE_REPORT = ("title", "authors", "abstract", "bibliography", "layout", "studies")
 
 
 def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -32,6 +36,7 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 Family = Annotated[str, AfterValidator(lambda name: choose("input family", name, FAMILIES))]
+Layout = Annotated[str, AfterValidator(lambda name: choose("layout", name, ("report", "paper")))]
 Distinct = AfterValidator(_distinct)
 
 
@@ -40,9 +45,12 @@ class Parameters(Record):
 
     title: str | None = None
     authors: Several[str] = ()
+    abstract: str | None = None
+    bibliography: str | None = None
+    layout: Layout = "report"
     studies: Annotated[Several[str], Distinct] = ()
     formats: Annotated[Several[FormatName], Distinct] | None = None
-    inputs: Annotated[Several[Family], Distinct] = tuple(FAMILIES)
+    inputs: Annotated[Several[Family], Distinct] | None = None
     seeds: Annotated[Several[Annotated[Whole, Field(ge=0)]], Distinct] = (0,)
     tolerance_seeds: Annotated[Whole, Field(ge=5)] = 100
     size: Count = 32
@@ -66,11 +74,22 @@ def presets(folder: Path) -> list[str]:
     return sorted(path.stem for path in (folder / "presets").glob("*.yaml"))
 
 
+def own_keys(path: Path) -> list[OwnKey]:
+    """The file's keys that are not the report's. A notebook must have them."""
+    known = {"format_version", *Parameters.model_fields}
+    nodes = read_nodes(path).items()
+    return [OwnKey(key, node, path) for key, node in nodes if plain_key(key) not in known]
+
+
 def resolve(files: list[Path], overrides: dict[str, Any]) -> Parameters:
-    """Later files win, and `overrides` wins over them. A file's paths start at its own folder."""
+    """The report's own keys. Later files win, and `overrides` wins over them.
+
+    A file's paths start at its own folder.
+    """
     merged: dict[str, Any] = {}
     for path in files:
-        given = read_record(path, Parameters, FORMAT_VERSION).model_dump(exclude_unset=True)
+        others = [key.name for key in own_keys(path)]
+        given = read_record(path, Parameters, FORMAT_VERSION, others).model_dump(exclude_unset=True)
         merged |= _anchored(given, path.parent)
     try:
         return Parameters.model_validate(merged | _anchored(overrides, Path.cwd()))

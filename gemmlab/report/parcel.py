@@ -11,7 +11,7 @@ from gemmlab.report.manifest import capture_files
 from gemmlab.report.parameters import PATHS
 from gemmlab.report.tasks import Task
 
-_PROFILES = ("device", "compared")
+_PROFILES = ("device", "devices", "compared")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
 from gemmlab.report import manifest
 from gemmlab.report.job import Job, plan_jobs
-from gemmlab.report.parameters import PATHS, Parameters
+from gemmlab.report.parameters import PATHS
 
 _UNSEEN = "put the published tables/ beside the manifest to see how"
 _DIGITS = 9  # |A||B| is a float64 product, whose last bits depend on the BLAS and the CPU
@@ -44,9 +44,7 @@ def plan_again(
         return str(beside.absolute()) if beside.exists() else name
 
     try:
-        given = {
-            key: value for key, value in old["parameters"].items() if key in Parameters.model_fields
-        }
+        given = dict(old["parameters"])
         for key in filter(given.get, PATHS):
             given[key] = list(map(located, given[key])) if key == "tensors" else located(given[key])
         names = old["parameters"].get("compared") or [old["parameters"]["device"]]
@@ -96,7 +94,7 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
     tables = {
         name: how
         for name in changed
-        if name.startswith("tables/")
+        if name.endswith(".csv")
         and name in old["outputs"]
         and (how := _difference(path.parent / name, folder / name, name, old, new))
     }
@@ -110,7 +108,7 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         headline = f"not reproduced: {len(tables)} of the tables differ"
     elif altered:
         headline = "not reproduced: the files beside the manifest are not those that it lists"
-    elif any(name.startswith("tables/") for name in changed):
+    elif any(name.endswith(".csv") for name in changed):
         headline = f"reproduced: every table is the same to {_DIGITS} digits"
         headline += ", leaving out columns that depend on the machine"
     else:
@@ -171,6 +169,11 @@ def _difference(old: Path, new: Path, name: str, *manifests: dict[str, Any]) -> 
     before = before.drop(columns=local, errors="ignore")
     if len(before) != len(after):
         return f"{len(before)} rows became {len(after)}"
+    # The order of the rows is no result.
+    keys = [
+        c for c in before if c in after and "f" not in before[c].dtype.kind + after[c].dtype.kind
+    ]
+    before, after = (x.sort_values(keys, kind="stable", ignore_index=True) for x in (before, after))
     columns = [c for c in before if c not in after or not _agree(before[c], after[c])]
     return f"in {', '.join(columns)}" if columns else ""
 

@@ -1,39 +1,44 @@
-// The report's look. typeset.py writes the document that calls these functions.
+// gemmlab's look, and after it the document. `typst compile report.typ` makes the PDF again.
 
 #let accent = rgb("#0b4f7c")
 #let quiet = luma(85)
 #let horizontalrule = line(length: 100%, stroke: 0.5pt + quiet)
 
-#let title-page(front) = page(header: none, footer: none, {
+#let facts(front) = grid(
+  columns: (auto, 1fr), column-gutter: 1.2em, row-gutter: 0.6em,
+  ..front.facts.map(((name, value)) => (text(fill: quiet, name), value)).flatten(),
+)
+
+#let title-page(front, abstract) = page(header: none, footer: none, {
   set par(justify: false)
-  v(4.5cm)
-  text(size: 24pt, weight: "bold", hyphenate: false, front.title)
+  text(size: 22pt, weight: "bold", hyphenate: false, front.title)
   if front.authors.len() > 0 {
-    v(0.2cm)
+    v(0cm)
     text(size: 13pt, front.authors.join(", "))
   }
-  v(1cm)
-  block(width: 100%, inset: 14pt, stroke: 1.2pt + accent, {
-    text(size: 15pt, weight: "bold", fill: accent, front.status)
+  v(0.3cm)
+  block(width: 100%, inset: 12pt, stroke: 1.2pt + accent, {
+    text(size: 14pt, weight: "bold", fill: accent, front.status)
     parbreak()
     front.statement
   })
+  if abstract != none { block(above: 1.6em)[*Abstract.* #abstract] }
+  outline(depth: 1)
   v(1fr)
-  set text(size: 9.5pt)
-  grid(
-    columns: (auto, 1fr), column-gutter: 1.2em, row-gutter: 0.7em,
-    ..front.facts.map(((name, value)) => (text(fill: quiet, name), value)).flatten(),
-  )
+  text(size: 9.5pt, facts(front))
 })
 
-#let report(front, body) = {
+// What a report and a paper have in common.
+#let styled(front, body) = {
   set document(title: front.title, author: front.authors, date: none)
   set page(
     paper: "a4",
     margin: (x: 2.5cm, top: 2.6cm, bottom: 2.4cm),
-    header: text(size: 8.5pt, fill: quiet, grid(
-      columns: (1fr, auto), column-gutter: 2em, front.title, front.status,
-    )),
+    header: context if here().page() > 1 {
+      text(size: 8.5pt, fill: quiet, grid(
+        columns: (1fr, auto), column-gutter: 2em, front.title, front.status,
+      ))
+    },
     numbering: "1",
   )
   set text(font: "Libertinus Serif", size: 10.5pt, lang: "en", region: "GB")
@@ -55,16 +60,31 @@
   )))
   set table(stroke: none, inset: (x: 0.5em, y: 0.33em))
   show table: set par(justify: false)
-  title-page(front)
   body
 }
 
+#let report(front, abstract, body) = styled(front, {
+  title-page(front, abstract)
+  body
+})
+
+#let paper(front, abstract, body) = styled(front, {
+  align(center, {
+    set par(justify: false)
+    text(size: 18pt, weight: "bold", hyphenate: false, front.title)
+    if front.authors.len() > 0 { block(text(size: 12pt, front.authors.join(", "))) }
+    block(text(fill: accent, weight: "bold", front.status))
+  })
+  if abstract != none { pad(x: 1.2cm, top: 0.5em, text(size: 9.8pt)[*Abstract.* #abstract]) }
+  body
+})
+
 #let summary(entries) = {
   heading(numbering: none)[Summary of findings]
+  set text(size: 10pt)
   entries
-  // A summary that ends near the top of a page shares it with the contents.
-  context if here().position().y > 12cm { pagebreak(weak: true) }
-  outline(depth: 2)
+  // A summary that fills most of its page has it to itself.
+  context if here().position().y > 20cm { pagebreak(weak: true) }
 }
 
 // The chapter's question, from the last top-level heading before its end, and its answer.
@@ -73,8 +93,7 @@
   let number = if chapter.numbering != none {
     numbering(chapter.numbering, ..counter(heading).at(chapter.location()))
   }
-  block(sticky: true, above: 1.3em, below: 0.6em, strong[#number #h(0.4em) #chapter.body])
-  answer
+  block(above: 0.8em, below: 0.8em)[#link(chapter.location(), strong[#number #chapter.body]) #answer]
 }
 
 #let finding(body) = block(
@@ -85,14 +104,17 @@
 #let captioned(record, caption) = [#caption #text(fill: quiet, record.evidence)]
 
 #let report-figure(record, caption) = [
-  #figure(image(record.path, width: 100%), caption: captioned(record, caption))
+  #figure(
+    image("figures/" + record.name + ".pdf", width: 100%),
+    caption: captioned(record, caption),
+  )
   #label("fig-" + record.name)
 ]
 
 #let text-width = 16cm
 
 #let report-table(record, caption) = {
-  show figure: set block(breakable: record.rows.len() > 22)
+  show figure: set block(breakable: record.rows.len() > 6)
   let across = record.header.len()
   let body = ()
   for (i, row) in record.rows.enumerate() {
@@ -126,7 +148,6 @@
 #let appendices(body) = {
   counter(heading).update(0)
   set heading(numbering: "A.1", supplement: [Appendix])
-  pagebreak(weak: true)
   body
 }
 
@@ -137,10 +158,10 @@
   body
 }
 
-#let cited(file) = {
+#let cited(bibtex) = {
   set text(size: 9.5pt)
   set par(justify: false, spacing: 0.8em)
-  bibliography(file, title: [References], style: "apa")
+  bibliography(bytes(bibtex), title: [References], style: "apa")
 }
 
 #let numbered(equation) = {

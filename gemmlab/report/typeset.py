@@ -1,110 +1,123 @@
-"""Write the tables and figures, and typeset the PDF with pandoc and Typst.
+"""Write the tables and figures, and typeset the PDF with Typst.
 
-Markdown goes through pandoc. Everything else, such as titles and table cells, reaches Typst as JSON
-and so stays text.
+Markdown goes through pandoc. Everything else, such as titles and table cells, reaches Typst as
+strings and so stays text.
 """
 
 import base64
-import json
-import shutil
+import re
 from pathlib import Path
 from typing import Any
 
 import typst
 
 from gemmlab.errors import ReportError, first_line
-from gemmlab.report.bibliography import Entries, to_bibtex
+from gemmlab.files.text import read_text
+from gemmlab.report import front
+from gemmlab.report.bibliography import to_bibtex
 from gemmlab.report.chapters import Block, Chapter
+from gemmlab.report.contents import APPENDICES
 from gemmlab.report.fonts import missing_characters
-from gemmlab.report.markdown import Converter
+from gemmlab.report.job import Job
+from gemmlab.report.latex import booktabs
+from gemmlab.report.markdown import Converter, text_with_citations
 
 _TEMPLATE = Path(__file__).with_name("template.typ")
+_PRINTED = ("name", "evidence", "sections", "header", "rows", "numeric")
 
 
 def write_attachments(chapters: list[Chapter], folder: Path) -> None:
-    """tables/*.csv and figures/*.pdf."""
+    """tables/*.csv, tables/*.tex for those that are printed, and figures/*.pdf."""
     for name in ("tables", "figures"):
         (folder / name).mkdir()
     for block in (block for chapter in chapters for block in chapter.blocks):
-        if "csv" in block.payload:
-            path, content = f"tables/{block.payload['name']}.csv", block.payload["csv"].encode()
-        elif "pdf" in block.payload:
-            path, content = _figure_path(block), base64.b64decode(block.payload["pdf"])
-        else:
-            continue
-        if (folder / path).exists():
-            raise ReportError(f"{block.place}: another output is already saved as {path}")
-        (folder / path).write_bytes(content)
+        files, name = {}, block.payload.get("name")
+        if block.kind in ("table", "data"):
+            files[f"tables/{name}.csv"] = block.payload["csv"].encode()
+        if block.kind == "table":
+            files[f"tables/{name}.tex"] = booktabs(block.payload).encode()
+        if block.kind == "figure":
+            files[f"figures/{name}.pdf"] = base64.b64decode(block.payload["pdf"])
+        for path, content in files.items():
+            if (folder / path).exists():
+                raise ReportError(f"{block.place}: another output is already saved as {path}")
+            (folder / path).write_bytes(content)
 
 
-def typeset(
-    front: dict[str, Any],
-    body: list[Chapter],
-    appendices: list[Chapter],
-    references: str,
-    bibliography: Entries,
-    folder: Path,
-) -> list[str]:
-    """report.pdf in `folder`, which already holds the figures. Returns any warnings."""
-    tables: list[dict[str, Any]] = []
-    findings: list[str] = []
-    converter = Converter(bibliography)
-
-    def chapter_source(chapter: Chapter) -> str:
-        label, parts = f"chapter-{len(labels)}", []
-        labels.append(label)
-        answers = []
-        for block in chapter.blocks:
-            if block.kind == "data":
-                continue
-            markdown = block.payload["caption" if "caption" in block.payload else "markdown"]
-            content = converter.to_typst(markdown, block.place)
-            if block.kind in ("finding", "skip"):
-                answers.append(content)
-            if block.kind in ("table", "figure"):
-                record = {k: v for k, v in block.payload.items() if k not in ("csv", "pdf")}
-                converter.labels.append(f"{block.kind[:3]}-{record['name']}")
-                tables.append(record | {"path": _figure_path(block)})
-                content = f"#report-{block.kind}(data.floats.at({len(tables) - 1}))[{content}]"
-            parts.append(f"#finding[{content}]" if block.kind == "finding" else content)
-        if answers:
-            findings.append(f"#summary-entry(<{label}>)[{'#parbreak()'.join(answers)}]")
-        return "\n\n".join([*parts, f"#metadata(none) <{label}>"])
-
-    labels: list[str] = []
-    main, extra = ([chapter_source(chapter) for chapter in group] for group in (body, appendices))
-    source = [
-        '#import "template.typ": *',
-        '#let data = json("data.json")',
-        "#show: report.with(data.front)",
-        "#summary[\n" + "\n".join(findings) + "\n]",
-        *main,
-        "#show: appendices" if extra else "",
-        *extra,
-        f"#references[{converter.to_typst(references, 'references.md')}]" if references else "",
-        '#cited("references.bib")' if converter.cited else "",
-    ]
+def typeset(job: Job, manifest: dict[str, Any], chapters: list[Chapter], folder: Path) -> list[str]:
+    """report.typ and report.pdf in `folder`, which holds the figures. Returns any warnings."""
+    converter = Converter(job.bibliography)
+    abstract = "none"
+    if text := job.parameters.abstract:
+        abstract = f"[{converter.to_typst(text_with_citations(text), 'the abstract')}]"
+    layout = job.parameters.layout
+    parts = [f"#show: {layout}.with({_value(front.title_page(job, manifest))}, {abstract})"]
+    if layout == "paper":
+        parts += [_source(block, converter) for chapter in chapters for block in chapter.blocks]
+        parts.append(converter.to_typst(front.method_note(job, manifest), "the note on method"))
+    else:
+        parts += _report_body(chapters, converter)
+        if job.references.is_file():
+            listed = converter.to_typst(read_text(job.references), job.references.name)
+            parts.append(f"#references[{listed}]")
+    if converter.cited:
+        parts.append(f"#cited({_value(to_bibtex(job.bibliography, converter.cited))})")
     converter.require_links()
-    warnings = converter.warnings
-    work = [folder / name for name in ("main.typ", "data.json", "template.typ", "references.bib")]
-    work[3].write_text(to_bibtex(bibliography, converter.cited), encoding="utf-8")
-    work[0].write_text("\n\n".join(source), encoding="utf-8")
-    work[1].write_text(json.dumps({"front": front, "floats": tables}), encoding="utf-8")
-    shutil.copyfile(_TEMPLATE, work[2])
+
+    source, file = "\n\n".join(filter(None, parts)) + "\n", folder / "report.typ"
+    file.write_text(f"{read_text(_TEMPLATE)}\n{source}", encoding="utf-8")
     try:
-        pdf = typst.compile(str(work[0]), root=str(folder), ignore_system_fonts=True)
+        pdf = typst.compile(str(file), root=str(folder), ignore_system_fonts=True)
     except typst.TypstError as error:
         raise ReportError(f"Typst could not typeset the report: {first_line(error)}") from None
     assert isinstance(pdf, bytes)
     (folder / "report.pdf").write_bytes(pdf)
-    missing = missing_characters("".join(source) + json.dumps([front, tables], ensure_ascii=False))
-    for path in work:
-        path.unlink()
-    listed = ", ".join(f"{character} (U+{ord(character):04X})" for character in missing[:10])
-    more = f" and {len(missing) - 10} more" * (len(missing) > 10)
-    warnings += [f"no font of the report has {listed}{more}: each shows as a box"] * bool(missing)
-    return warnings
+    if missing := missing_characters(source):
+        listed = ", ".join(f"{character} (U+{ord(character):04X})" for character in missing[:10])
+        more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
+        converter.warnings.append(f"no font of the report has {listed}{more}: each shows as a box")
+    return converter.warnings
 
 
-def _figure_path(block: Block) -> str:
-    return f"figures/{block.payload['name']}.pdf"
+def _report_body(chapters: list[Chapter], converter: Converter) -> list[str]:
+    """The summary page, the chapters and the appendices."""
+    overview, findings, body, appendices = [], [], [], []
+    for number, chapter in enumerate(chapters):
+        answers = []
+        parts = appendices if chapter.name in APPENDICES else body
+        for block in chapter.blocks:
+            source = _source(block, converter)
+            (overview if block.is_summary else parts).append(source)
+            if block.kind in ("finding", "skip") and not block.is_summary:
+                is_boxed = block.kind == "finding"
+                answers.append(source.removeprefix("#finding[")[:-1] if is_boxed else source)
+        parts.append(f"#metadata(none) <chapter-{number}>")
+        if answers:
+            findings.append(f"#summary-entry(<chapter-{number}>)[{' '.join(answers)}]")
+    summary = "\n\n".join(["#summary[", *overview, *findings, "]"]) if overview or findings else ""
+    return [summary, *body, "#show: appendices" if appendices else "", *appendices]
+
+
+def _source(block: Block, converter: Converter) -> str:
+    if block.kind == "data":
+        return ""
+    if block.kind not in ("table", "figure"):
+        text = converter.to_typst(block.payload["markdown"], block.place)
+        return f"#finding[{text}]" if block.kind == "finding" else text
+    converter.labels.append(f"{block.kind[:3]}-{block.payload['name']}")
+    caption = converter.to_typst(block.payload["caption"], block.place).strip()
+    record = {key: value for key, value in block.payload.items() if key in _PRINTED}
+    return f"#report-{block.kind}({_value(record)})[{caption}]"
+
+
+def _value(value: Any) -> str:
+    """Text, truth values, lists and dicts in Typst's own syntax."""
+    if isinstance(value, dict):
+        return "(\n" + "".join(f"  {key}: {_value(item)},\n" for key, item in value.items()) + ")"
+    if isinstance(value, list | tuple):
+        gap = "\n    " if value and isinstance(value[0], list | tuple) else " "
+        return f"({gap.join(f'{_value(item)},' for item in value)})"
+    if isinstance(value, bool):
+        return str(value).lower()
+    escaped = re.sub(r'["\\]', r"\\\g<0>", str(value))
+    return '"' + re.sub(r"[\x00-\x09\x0b-\x1f]", " ", escaped) + '"'

@@ -6,23 +6,32 @@ from typing import TYPE_CHECKING
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from gemmlab.files.settings import plain_key
 from gemmlab.report.chapters import Chapter
 from gemmlab.report.notebooks import Notebook
+from gemmlab.report.parameters import FOR_THE_REPORT
 
 if TYPE_CHECKING:
     from gemmlab.report.job import Job
 
+_NAME_DEVICES = ("device", "devices")
 _NOT_VARIABLES = {"gl", "gemmlab", "range", "list", "str", "int"}
 
 
-def unused_keys(keys: Collection[str], notebooks: list[Notebook]) -> Iterator[str]:
-    """A warning for the keys that no notebook takes."""
-    unused = [key for key in keys if not any(key in notebook.parameters for notebook in notebooks)]
-    if unused:
+def unused_parameters(job: "Job", asked: Collection[str]) -> Iterator[str]:
+    """Warnings for the keys that do not reach a study. The user has set those that are `asked`."""
+    given = job.parameters
+    keys = [key for key in job.notebook_parameters if key not in FOR_THE_REPORT]
+    wanted = [key for key in keys if plain_key(key) in asked or (key == "live" and job.live)]
+    taken = {name for notebook in job.notebooks for name in notebook.parameters}
+    if unused := [key for key in wanted if key not in {*taken, *_NAME_DEVICES}]:
         yield f"no study of this report takes {', '.join(unused)}, so it is not used"
+    if not given.checkpoint and (given.gptq_version or given.wrap_zeros is not None):
+        yield "gptq_version and wrap_zeros describe a checkpoint, and none is given"
+    yield from _fixed_keys(keys, job.notebooks)
 
 
-def fixed_keys(keys: Collection[str], notebooks: list[Notebook]) -> Iterator[str]:
+def _fixed_keys(keys: Collection[str], notebooks: list[Notebook]) -> Iterator[str]:
     """A warning for each key that a notebook sets for itself, outside its parameters cell."""
     for notebook in notebooks:
         for number, cell in enumerate(notebook.content.cells, 1):

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from gemmlab.analysis import families
 from gemmlab.analysis.families import FAMILIES
 from gemmlab.analysis.rows import whole_numbers
 from gemmlab.analysis.sampling import Sample, sample_outputs
 from gemmlab.errors import InputError, choose, warn
 from gemmlab.files.layer import Files, read_operands
-from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -132,11 +132,7 @@ def draw(family: str | Layer, size: int, length: int, seed: int) -> Pair:
         if length > len(family.b):
             raise InputError(f"the layer's K is {len(family.b)}, so it has no length {length}")
         return family.a[:, :length], family.b[:length]
-    advice = "Choose a smaller size, or shorter sums"
-    require_room(f"drawing {size}×{length} operands", 48 * size * length, 0, advice)
-    rng = np.random.default_rng([seed, length])
-    a, b = FAMILIES[choose("input family", family, FAMILIES)](rng, (2, size, length))
-    return a, b.T
+    return families.draw(input_name(family), (size, length, size), seed=seed)
 
 
 def input_name(family: str | Layer) -> str:

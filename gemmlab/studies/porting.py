@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.budget import OPERANDS, UNSEEN
 from gemmlab.analysis.compare import compare
 from gemmlab.analysis.explain import TOTAL, explain
 from gemmlab.analysis.rows import Devices, Rows, as_devices
 from gemmlab.analysis.tolerance import tolerance
 from gemmlab.metrics.summary import rms
 from gemmlab.ops.dispatch import DeviceLike, resolve
+from gemmlab.ops.stages import OPERANDS, UNSEEN
 from gemmlab.studies.fp8 import padded
 from gemmlab.studies.inputs import Layer
 

@@ -4,11 +4,11 @@ import os
 
 import pandas as pd
 
+from gemmlab.analysis.bounds import block_error
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.formats.records import get_format
 from gemmlab.kernels.unit import NVIDIA_RULES, RULES
-from gemmlab.studies.bounds import block_error
 
 
 def units(device: str | os.PathLike[str] | Device) -> pd.DataFrame:

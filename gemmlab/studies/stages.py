@@ -5,15 +5,15 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis import budget
 from gemmlab.analysis.explain import TOTAL, explain
 from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names
 from gemmlab.metrics.summary import distance
+from gemmlab.ops import stages
 from gemmlab.ops.gemm import exact_matmul
 from gemmlab.studies.inputs import Layer
 from gemmlab.studies.sweeps import Formats
 
-_ARITHMETIC = (budget.UNIT, budget.SCHEDULE, budget.EPILOGUE, budget.UNSEEN)
+_ARITHMETIC = (stages.UNIT, stages.SCHEDULE, stages.EPILOGUE, stages.UNSEEN)
 
 
 def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> pd.DataFrame:
@@ -32,9 +32,9 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
             found = explain(layer.a, layer.b, device=device, dtype=name)
             errors = {stage: error.numpy() for stage, error in found.errors.items()}
             groups = {
-                "input_rounding": errors[budget.OPERANDS],
+                "input_rounding": errors[stages.OPERANDS],
                 "arithmetic": sum(errors.get(stage, zero) for stage in _ARITHMETIC),
-                "output_rounding": errors.get(budget.OUTPUT, np.nan if device.is_live else zero),
+                "output_rounding": errors.get(stages.OUTPUT, np.nan if device.is_live else zero),
                 "total": errors[TOTAL],
             }
             rows.add(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from gemmlab.analysis.bounds import chain_bounds
 from gemmlab.analysis.rows import (
     AnyDevice,
     Devices,
@@ -29,7 +30,6 @@ from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.powers import powers_of
-from gemmlab.studies.bounds import chain_bounds
 from gemmlab.studies.inputs import Layer, draw, input_name
 
 Inputs = Sequence[str] | str | Layer

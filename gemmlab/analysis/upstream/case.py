@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gemmlab.analysis.budget import UNSEEN, blame
+from gemmlab.analysis.budget import blame
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices.device import Device
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.result import Result
+from gemmlab.ops.stages import UNSEEN
 
 _CHUNK = 1 << 22
 
