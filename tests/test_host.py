@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import gemmlab as gl
 from gemmlab import compiling
@@ -44,6 +45,8 @@ class CtrlC:  # in the middle of numba's import
 
 def work():
     a = np.ones((300, 300), np.float32)
+    for file in sys.argv[1:]:
+        gl.load_tensors(file)
     q = gl.quantize(a, "e4m3")
     gl.to_fnuz(q).dequantize()
     gl.mobile.add(a, a, device="adreno", dtype="fp16").errors()
@@ -65,7 +68,7 @@ seen["after"] = state()
 torch.set_num_threads(2)
 work()
 with multiprocessing.get_context("fork").Pool(1) as pool:
-    seen["child"] = pool.apply_async(child).get(120)
+    seen["child"] = pool.apply_async(child).get(60)
 
 import numba
 from gemmlab.threads import thread_count
@@ -77,9 +80,12 @@ print(json.dumps(seen))
 
 
 @LINUX
-def test_a_fresh_process_survives_an_interrupt_keeps_its_state_and_can_fork():
+def test_a_fresh_process_survives_an_interrupt_keeps_its_state_and_can_fork(tmp_path):
+    files, tensors = [tmp_path / "a.pt", tmp_path / "a.safetensors"], {"x": torch.ones(300, 300)}
+    torch.save(tensors, files[0])
+    save_file(tensors, files[1])
     env = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "3"}
-    command = [sys.executable, "-c", FRESH_PROCESS]
+    command = [sys.executable, "-c", FRESH_PROCESS, *files]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)

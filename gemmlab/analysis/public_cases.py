@@ -82,7 +82,7 @@ def _tf32_errors(large: bool, device: str) -> np.ndarray:
     draw = partial(torch.randn if large else torch.rand, generator=generator, dtype=torch.float32)
     a, b = (draw(1024, 1024), draw(1024, 1024)) if large else (draw(64, 32), draw(32, 48))
     result = matmul(a, b, device=device, dtype="tf32")
-    return (result.values - result.reference.float()).double().numpy()
+    return (result.values.numpy() - result.reference.numpy().astype(np.float32)).astype(np.float64)
 
 
 def _tf32_max(large: bool, device: str) -> float:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from gemmlab.errors import InputError, first_line
 from gemmlab.files.text import read_json, refuse_lfs_pointer
+from gemmlab.formats.off_thread import on_fresh_thread
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def locate_tensors(path: Path) -> dict[str, Path]:
 def read_tensor(name: str, file: Path) -> torch.Tensor:
     with _open(file) as opened:
         try:
-            return opened.get_tensor(name).clone()
+            return on_fresh_thread(opened.get_tensor(name).clone)
         except SafetensorError as error:
             raise InputError(f"{file.name} lacks {name}: {first_line(error)}") from None
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from gemmlab.errors import InputError, unknown_name, warn
@@ -18,6 +19,7 @@ from gemmlab.files.roles import (
     spelled_roles,
 )
 from gemmlab.files.tensors import open_tensors
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import FORMATS
 from gemmlab.formats.tensors import require_dense
 from gemmlab.limits import require_room
@@ -182,11 +184,11 @@ def _matrix(tensor: torch.Tensor, role: str, name: str, source: str) -> torch.Te
         raise InputError(f"{where} has the type {tensor.dtype}, and must be dense floating point")
     if tensor.numel() == 0 or tensor.dim() == 0 or (role != "x" and tensor.dim() != 2):
         raise InputError(f"{where} must be a matrix that is not empty")
-    values = tensor.double().reshape(-1, tensor.shape[-1])
-    if bad := int((~values.isfinite()).sum()):
+    values = to_float64(tensor).reshape(-1, tensor.shape[-1])
+    if bad := int((~np.isfinite(values)).sum()):
         raise InputError(
             f"{where} holds {bad} NaN or infinite values, which leave no error to measure"
         )
     if not values.any():
         raise InputError(f"{where} is all zeros, which leaves no error to measure")
-    return values
+    return torch.from_numpy(values)

@@ -16,6 +16,7 @@ from gemmlab.files.entries import Entry, list_entries
 from gemmlab.files.numpy_files import open_numpy
 from gemmlab.files.text import refuse_lfs_pointer
 from gemmlab.files.torch_files import open_torch
+from gemmlab.formats.off_thread import on_fresh_thread
 from gemmlab.limits import require_room
 
 _NAME_THEM = "Commands and gl.studies.load_layer read only the tensors that they multiply"
@@ -85,7 +86,10 @@ def _naming_faults(file: Path) -> Iterator[None]:
 @contextmanager
 def _open_safetensors(file: Path) -> Iterator[dict[str, Entry]]:
     mapped = load_file(file)  # views of the mapped file, which take no memory until they are read
-    yield {name: Entry(tuple(view.shape), view.clone) for name, view in mapped.items()}
+    yield {
+        name: Entry(tuple(view.shape), partial(on_fresh_thread, view.clone))
+        for name, view in mapped.items()
+    }
 
 
 _OPENERS: dict[str, Callable[[Path], AbstractContextManager[dict[str, Entry]]]] = {

@@ -14,6 +14,7 @@ import torch
 
 from gemmlab.errors import InputError
 from gemmlab.files.entries import Entry
+from gemmlab.formats.off_thread import on_fresh_thread
 
 _NUMPY_SCALAR = np.float64().__reduce__()[0]
 # What it takes to rebuild NumPy scalars, such as a saved loss, as NumPy 1 and 2 write them.
@@ -100,7 +101,8 @@ def _entry(item: object, is_mapped: bool) -> Entry:
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the part of the file that the tensor spans, with the tensor's strides."""
     if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-        return tensor.clone()
+        return on_fresh_thread(tensor.clone)
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     span = 1 + sum((size - 1) * stride for size, stride in steps)
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    memory = on_fresh_thread(tensor.as_strided((span,), (1,)).clone)
+    return memory.as_strided(tensor.shape, tensor.stride())

@@ -15,6 +15,7 @@ from gemmlab.analysis.rows import (
     whole_number,
     whole_numbers,
 )
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.quant.quantize import quantize
@@ -70,7 +71,7 @@ def agreement(
         for device in targets if (fmt, output) != ("tf32", "16 bits") else ():
             with rows.attempt(device, fmt):
                 result = _multiply(a, b, fmt, device, own)
-                values = seen[device.name] = result.values.double().numpy()
+                values = seen[device.name] = to_float64(result.values)
                 twin = next(name for name, x in seen.items() if np.array_equal(x, values, True))
                 rows.add(
                     device, result.plan, format=fmt, output=own, profile=device.name, same_as=twin,
@@ -82,7 +83,7 @@ def agreement(
 def _operands(fmt: str, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if fmt != "e4m3":
         return a, b
-    first, second = (quantize(x, fmt, target=224).codes.double().numpy() for x in (a, b))
+    first, second = (to_float64(quantize(x, fmt, target=224).codes) for x in (a, b))
     return first, second
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from gemmlab import mobile
 from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names, whole_numbers
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.result import Result
@@ -72,7 +73,7 @@ def batch_norm_folding(
 
 
 def _measures(result: Result) -> dict[str, Any]:
-    used = tolerance_used(result.values.double().numpy(), result.reference.numpy(), 1e-3, 1e-3)
+    used = tolerance_used(to_float64(result.values), result.reference.numpy(), 1e-3, 1e-3)
     return {**result.errors(), "tolerance_used": float(used.max())}
 
 

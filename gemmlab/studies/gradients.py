@@ -18,6 +18,7 @@ from gemmlab.analysis.rows import (
 )
 from gemmlab.devices.device import Device
 from gemmlab.formats.cast import cast
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.gemm import exact_matmul, linear
 from gemmlab.ops.gradients import linear_grad
@@ -134,11 +135,11 @@ def small_gradients(
                         stored, x, w, outputs="dw", dtype="float16", mode=name, device=device
                     ).dw
                     assert dw is not None
-                    values = dw.values.double().numpy() / scale
+                    values = to_float64(dw.values) / scale
                     rows.add(
                         device, dw.plan, format="float16", seed=seed, gradient_size=2.0**power,
                         remedy=remedy,
-                        subnormal_share=(stored.abs() < 2.0**-14).double().mean().item(),
+                        subnormal_share=float((np.abs(to_float64(stored)) < 2.0**-14).mean()),
                         zero_share=float((values == 0).mean()),
                         normwise=distance(values, truth, truth),
                         slope=float((values * truth).sum() / (truth * truth).sum()),
@@ -174,7 +175,7 @@ def accumulator_bias(
                     for sign in (1, -1)
                 )  # fmt: skip
                 assert dw is not None and negated is not None
-                errors, part = dw.errors(), (dw.values.double() + negated.values).numpy() / 2
+                errors, part = dw.errors(), (to_float64(dw.values) + to_float64(negated.values)) / 2
                 rows.add(
                     device, dw.plan, format=fmt, batch=batch, seed=seed, **errors,
                     asymmetric_share=float((part != 0).mean()),

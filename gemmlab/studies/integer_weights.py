@@ -18,6 +18,7 @@ from gemmlab.analysis.rows import (
 )
 from gemmlab.errors import InputError
 from gemmlab.formats.cast import cast
+from gemmlab.formats.off_thread import to_float32, to_float64
 from gemmlab.kernels.dequant import ORDERS
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.dequant import dequant_matmul
@@ -55,7 +56,7 @@ def weight_stages(
         for weight in _weights(layer, stored, whole_numbers(group_sizes, "group_sizes")):
             plain = IntegerWeight.of(weight)
             exact = exact_matmul(x, plain.exact().T).numpy()
-            scales = np.take(cast(plain.scales, "float16").float().numpy(), plain.groups, axis=1)
+            scales = np.take(to_float32(cast(plain.scales, "float16")), plain.groups, axis=1)
             rounded = exact_matmul(x, cast(plain.steps() * scales, "float16").T).numpy()
             shared = columns | {
                 "format": "float16",
@@ -119,4 +120,4 @@ def _run(x: object, weight: Quantized, device: AnyDevice) -> tuple[Any, np.ndarr
     summed = result
     if result.plan["unit"].get("accumulator") == "float32":
         summed = dequant_matmul(x, weight, device=device, order="before", out_dtype="float32")
-    return result.plan, summed.values.double().numpy(), result.values.double().numpy()
+    return result.plan, to_float64(summed.values), to_float64(result.values)

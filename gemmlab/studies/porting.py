@@ -61,10 +61,11 @@ def port_layer(
 
 def _parting(there: dict[str, Any], here: dict[str, Any]) -> str:
     """The last rounding only passes on an earlier stage's difference, so it is never the cause."""
-    gaps = {OPERANDS: rms((there[OPERANDS] - here[OPERANDS]).numpy())}
+    there, here = ({stage: x.numpy() for stage, x in side.items()} for side in (there, here))
+    gaps = {OPERANDS: rms(there[OPERANDS] - here[OPERANDS])}
     if UNSEEN in there or UNSEEN in here:
         later = [errors[TOTAL] - errors[OPERANDS] for errors in (there, here)]
-        gaps[UNSEEN] = rms((later[0] - later[1]).numpy())
+        gaps[UNSEEN] = rms(later[0] - later[1])
     else:
-        gaps |= {stage: rms((there[stage] - here[stage]).numpy()) for stage in list(here)[1:-2]}
+        gaps |= {stage: rms(there[stage] - here[stage]) for stage in list(here)[1:-2]}
     return max(gaps, key=gaps.__getitem__) if any(gaps.values()) else "no stage"

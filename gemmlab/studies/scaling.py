@@ -12,7 +12,9 @@ from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, as_list,
 from gemmlab.errors import RefusedError
 from gemmlab.evidence import EXACT
 from gemmlab.formats.cast import cast
-from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
+from gemmlab.formats.off_thread import to_float32, to_float64
+from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, get_format
+from gemmlab.formats.tensors import to_tensor
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.gemm import exact_matmul
 from gemmlab.ops.result import Result
@@ -79,11 +81,11 @@ def format_comparison(
         for fmt, target in TARGETS:
             a, b = _quantized(layer, "tensor", fmt.name, target=target)
             exact = _exact(a, b)[:, : truth.shape[1]]
-            rounded = cast(exact, "bfloat16")
+            rounded = to_float64(cast(exact, "bfloat16"))
             first = rounded if first is None else first
             measures = {
                 "normwise": distance(exact, truth, truth),
-                "differing": (rounded != first).double().mean().item(),
+                "differing": float((rounded != first).mean()),
             }
             rows.append(columns | {"format": fmt.name, "target": target} | measures)
     return pd.DataFrame(rows).assign(**_NO_DEVICE)
@@ -117,7 +119,7 @@ def recipe_comparison(
             plan, stages = None, dict.fromkeys(("accumulation", "output_rounding", "total"), np.nan)
             with rows.attempt(device, recipe.partition(",")[0]):
                 result = _into_bfloat16(a, b, device)
-                plan, values = result.plan, result.values.double().numpy()
+                plan, values = result.plan, to_float64(result.values)
                 summed = values if result._unrounded is None else result._unrounded
                 stages["accumulation"] = distance(summed, exact, truth)
                 stages["output_rounding"] = (
@@ -177,12 +179,13 @@ def _quantized(
 def _lines(q: Quantized, chosen: np.ndarray, zeros: int) -> Quantized:
     """Some rows of q, then rows of zeros. 128×128 scales become the 1×128 ones that equal them."""
     index = np.pad(chosen, (0, zeros))
-    codes = q.codes.float()[index]
-    codes[len(chosen) :] = 0
+    values = to_float32(q.codes)[index]
+    values[len(chosen) :] = 0
+    codes = to_tensor(values, get_format(q.format))
     if q.block is None:
-        return replace(q, codes=codes.to(q.codes.dtype))
-    scale = q.scale.float()[index // q.block[0]].to(q.scale.dtype)
-    return replace(q, codes=codes.to(q.codes.dtype), scale=scale, block=(1, q.block[1]))
+        return replace(q, codes=codes)
+    scale = to_tensor(to_float32(q.scale)[index // q.block[0]], get_format(q.scale.dtype))
+    return replace(q, codes=codes, scale=scale, block=(1, q.block[1]))
 
 
 def _exact(a: Quantized, b: Quantized) -> np.ndarray:

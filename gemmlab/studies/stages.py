@@ -7,6 +7,7 @@ import pandas as pd
 
 from gemmlab.analysis.explain import TOTAL, explain
 from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names
+from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.summary import distance
 from gemmlab.ops import stages
 from gemmlab.ops.gemm import exact_matmul
@@ -42,6 +43,6 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
                 found.result.plan,
                 format=name,
                 **{stage: distance(np.asarray(e), zero, truth) for stage, e in groups.items()},
-                nonfinite=int((~found.result.values.double().isfinite()).sum()),
+                nonfinite=int(np.sum(~np.isfinite(to_float64(found.result.values)))),
             )
     return rows.table()

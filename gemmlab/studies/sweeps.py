@@ -25,10 +25,12 @@ from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices.device import find_unit
 from gemmlab.errors import choose, require_columns, warn
 from gemmlab.formats.cast import cast
+from gemmlab.formats.off_thread import to_float32
 from gemmlab.formats.records import FLOAT32, TF32, Format, get_format, storage_format
 from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
+from gemmlab.ops.unused import in_effect
 from gemmlab.powers import powers_of
 from gemmlab.studies.inputs import Layer, draw, input_name
 
@@ -94,7 +96,7 @@ def ulp_distribution(
         for device in targets:
             with rows.attempt(device, trial.fmt.name):
                 result = _multiply(trial, device, "own type")
-                errors = np.sort(result.ulps().abs().numpy(), axis=None)  # NaN sorts last
+                errors = np.sort(np.abs(result.ulps().numpy()), axis=None)  # NaN sorts last
                 beyond = 1 - np.searchsorted(errors, _ULP_STEPS, side="right") / errors.size
                 for ulps, share in zip(_ULP_STEPS, beyond, strict=True):
                     rows.add(device, result.plan, **trial.columns, ulps=ulps, share_beyond=share)
@@ -133,7 +135,7 @@ def split_sweep(
         _trials(format_names(formats, targets), inputs, [length], seeds, size), targets
     ):
         runs: list[tuple[float, str, AnyDevice, Schedule | None]] = [
-            (chains, reduction, device, Schedule(splits=n, reduction=reduction))
+            (chains, reduction, device, in_effect(Schedule(splits=n, reduction=reduction)))
             for (chains, n), reduction in product(schedules.items(), reductions)
         ]
         if isinstance(device, LiveDevice):
@@ -188,7 +190,7 @@ def _multiply(
 ) -> Result:
     fmt, operands = trial.fmt, [trial.a, trial.b]
     if variant == "converted beforehand":
-        operands = [cast(x, fmt).float().numpy() for x in operands]
+        operands = [to_float32(cast(x, fmt)) for x in operands]
     elif fmt.bits <= 8:
         operands = [np.clip(x, -fmt.max_value, fmt.max_value) for x in operands]
     return matmul(
