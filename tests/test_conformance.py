@@ -67,7 +67,13 @@ def test_live_cases_are_measured():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [([], "name one device"), (["--device=t4", "--suite=padle"], "did you mean paddle")],
+    [
+        ([], "name one device"),
+        (["--device=t4", "--live="], "name one device"),
+        (["--device=t4", "--suite=padle"], "did you mean paddle"),
+        (["--device=t4", "--suite=padle", "--suite=fp8"], "did you mean paddle"),
+        (["--device=t4", "--suite="], "--suite is empty"),
+    ],
 )
 def test_bad_input(options, message, capsys):
     assert main(["conformance", *options]) == 2

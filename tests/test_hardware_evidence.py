@@ -74,6 +74,13 @@ def test_validate_prints_matches_and_fails_on_a_wrong_bit(own_set, capsys):
     assert "result 2: recorded 0x41300001, emulated 0x41300000" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("stray", ["d_A100_fp32.txt", "b_V100_bf16.txt", "c_V100_fp16.txt"])
+def test_a_capture_file_that_belongs_to_no_set_is_named(own_set, stray):
+    shutil.copyfile(own_set / "d_V100_fp32.txt", own_set / stray)
+    with pytest.warns(RuntimeWarning, match=f"{stray} was not used"):
+        assert replay_captures(own_set).matches.tolist() == [2]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

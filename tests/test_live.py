@@ -5,6 +5,7 @@ import torch
 import gemmlab as gl
 from gemmlab.backends.live import place
 from gemmlab.backends.torch_flags import precision_flags
+from gemmlab.devices.registry import packaged_like
 from gemmlab.ops.operands import read_operand
 
 from support import TARGETS, assert_same_bits, randn
@@ -63,7 +64,14 @@ def flag_state():
         lambda: torch.set_float32_matmul_precision("medium"),
         lambda: setattr(CUDA, "allow_tf32", True),
         lambda: setattr(CUDA, "fp32_precision", "tf32"),
-        lambda: setattr(CUDA, "allow_bf16_reduced_precision_reduction", (False, False)),
+        lambda: setattr(CUDA, "allow_bf16_reduced_precision_reduction", False),
+        pytest.param(
+            lambda: setattr(CUDA, "allow_bf16_reduced_precision_reduction", (False, False)),
+            marks=pytest.mark.skipif(
+                not hasattr(CUDA, "allow_bf16_reduced_precision_reduction_split_k"),
+                reason="torch 2.9 has no flag for splitting K",
+            ),
+        ),
     ],
 )
 @pytest.mark.parametrize("tf32", [False, True])
@@ -121,18 +129,11 @@ def test_a_missing_device_never_falls_back(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "tf32"])
 def test_a_large_output_with_short_k_equals_one_emulated_chain(dtype):
-    live = gl.live_device("cuda:0", reduced_precision_reduction=False)
-    words = live.title.replace("-", " ").split()
-    for name in [" ".join(words[:count]) for count in range(len(words), 0, -1)]:
-        try:
-            profile = gl.device(name)
-            break
-        except gl.InputError:
-            continue
-    else:
-        pytest.skip(f"no profile for {live.title}")
-    if dtype not in profile.formats:
-        pytest.skip(f"{profile.name} has no {dtype} unit")
+    live = gl.live_device("cuda:0", reduced_precision_reduction=bool(torch.version.hip))
+    if not (profile := packaged_like(live.architecture)):
+        pytest.skip(f"no profile for {live.architecture}")
+    if dtype not in profile.formats or dtype not in live.formats:
+        pytest.skip(f"{live.architecture} has no {dtype} unit that torch would use")
     a, b = randn((2048, 64), (64, 2048))
     measured, emulated = (gl.matmul(a, b, device=d, dtype=dtype).values for d in (live, profile))
     assert_same_bits(measured, emulated)
@@ -157,6 +158,10 @@ def test_tf32_and_float16_accumulation_take_effect():
     [
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", RuntimeError),
         ("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling cublasLtMatmul", gl.RefusedError),
+        ("CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling cublasLtMatmul", gl.RefusedError),
+        ("CUDA error: CUBLAS_STATUS_ARCH_MISMATCH when calling cublasGemmEx", gl.RefusedError),
+        ("CUDA error: HIPBLAS_STATUS_INVALID_VALUE when calling hipblasLtMatmul", gl.RefusedError),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasGemmEx", RuntimeError),
     ],
 )
 def test_a_failing_device_is_not_taken_for_a_refusal(monkeypatch, message, error):

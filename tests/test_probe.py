@@ -7,6 +7,7 @@ import yaml
 import gemmlab as gl
 from gemmlab.cli import main
 from gemmlab.devices.device import Device, find_unit
+from gemmlab.devices.registry import packaged_like
 from gemmlab.devices.schema import Profile
 from gemmlab.formats.records import get_format
 from gemmlab.hardware.probe import probe
@@ -141,7 +142,7 @@ def test_this_gpu_probes_as_its_profile():
     live = gl.live_device("cuda:0")
     (finding, *_) = probe(live, "gpu", ["float16"]).findings
     assert finding.unit, finding.note
-    if live.architecture in " ".join(gl.devices().aliases):
+    if packaged_like(live.architecture):
         unit = find_unit(
             gl.device(live.architecture), (finding.fmt,) * 2, finding.accumulator, None
         ).unit

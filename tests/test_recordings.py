@@ -12,7 +12,7 @@ import torch
 import gemmlab as gl
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.cli import main
-from gemmlab.devices.registry import require_architecture
+from gemmlab.devices.registry import packaged_like, require_architecture
 from gemmlab.hardware.record import record
 from gemmlab.hardware.recording import read_recording, write_recording
 
@@ -114,7 +114,8 @@ def test_verify_finds_the_schedule_or_the_first_difference(mi300, tmp_path):
     assert table.schedule["bfloat16", "split"].startswith(
         "11 contiguous splits of 64-wide tiles, added in"
     )
-    assert table.schedule["tf32", "split"] == "without TF32: the default"
+    declined = table.loc["tf32", "split"]
+    assert (declined.verdict, declined.schedule) == ("declined", "without TF32: the default")
     wrong = table.loc["float16", "bias"]
     assert (wrong.verdict, wrong.matching_share) == ("differs", 1 - 1 / 4096)
     assert wrong.note.startswith("first at (3, 5): recorded")
@@ -264,8 +265,8 @@ def test_a_recording_of_format_version_1_opens_and_shows_a_real_librarys_blockin
 @pytest.mark.gpu
 def test_this_gpus_short_products_match_its_profile(tmp_path):
     live = gl.live_device("cuda:0")
-    if live.architecture not in " ".join(gl.devices().aliases):
-        pytest.skip(f"no profile for {live.title}")
+    if not packaged_like(live.architecture):
+        pytest.skip(f"no profile for {live.architecture}")
     table = gl.studies.verify_recording(saved(record(live), tmp_path), live.architecture)
     short = table[(table.group == "unit") & ~table.format.isin(["float32", "float64"])]
     assert "differs" not in set(short.verdict), short[short.verdict == "differs"].to_string()

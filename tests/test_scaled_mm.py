@@ -1,4 +1,5 @@
 import json
+import re
 from fractions import Fraction
 from functools import partial
 
@@ -259,14 +260,11 @@ def test_what_gemmlab_cannot_honour(setting, options, error):
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("granularity", ["tensor", "row"])
 def test_live_is_torchs_own_and_reads_amax_from_the_output(target, granularity):
-    dtype = "e4m3fnuz" if torch.version.hip else "e4m3"
-    a, b = quantized((None, None, dtype, granularity, granularity))
-    try:
-        result = gl.scaled_mm(a, b, out_dtype="bf16", device=gl.live_device(target))
-    except gl.RefusedError as error:
-        if "compute capability" not in str(error):
-            raise
-        pytest.skip("this GPU has no FP8")
+    live = gl.live_device(target)
+    if not live.has_scaled_matmul:
+        pytest.skip(f"{live.architecture} has no FP8")
+    a, b = quantized((None, None, live.fp8_formats[0], granularity, granularity))
+    result = gl.scaled_mm(a, b, out_dtype="bf16", device=live)
     tensors = [t.to(target) for t in (a.codes, b.codes, a.scale, b.scale.contiguous())]
     expected = torch._scaled_mm(*tensors, out_dtype=torch.bfloat16).cpu()
     assert_same_bits(result.values, expected)
@@ -299,11 +297,11 @@ def test_live_block_scales_pass_torchs_own_shape_checks(setting):
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", SETTINGS[2:8], ids=str)
 def test_live_block_scales_give_the_product(setting):
-    a, b = quantized(setting, 256, 640, 384)
-    try:
-        result = gl.scaled_mm(a, b, out_dtype="bf16", device=gl.live_device("cuda:0"))
-    except (gl.RefusedError, gl.NotModelledError) as error:
-        pytest.skip(str(error))
+    live, recipe = gl.live_device("cuda:0"), setting[1]
+    having = {"mxfp8": "sm_1..", "mxfp4": "sm_10.", "nvfp4": "sm_1.."}.get(recipe, "sm_90")
+    if not re.fullmatch(having, live.architecture):
+        pytest.skip(f"{live.architecture} has no {recipe} scaling")
+    result = gl.scaled_mm(*quantized(setting, 256, 640, 384), out_dtype="bf16", device=live)
     assert np.isfinite(as_float64(result.values)).all()
     assert result.errors().normwise < 2.0**-8
 

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from gemmlab.devices import registry
-from gemmlab.errors import GemmlabError, InputError
+from gemmlab.errors import GemmlabError, InputError, warn
 from gemmlab.files.text import read_text
 from gemmlab.formats.records import Format, get_format, storage_format
 from gemmlab.formats.rounding import round_array
@@ -55,6 +55,10 @@ def _replay_folder(folder: Path) -> Iterator[dict[str, object]]:
     d_files = sorted(folder.glob(f"d_{gpu}_*.txt"), reverse=True)
     if not d_files:
         raise InputError(f"{folder} has no results: expected d_{gpu}_fp32.txt or d_{gpu}_fp16.txt")
+    known = {a_files[0].name, f"b_{gpu}_{format_name}.txt", f"c_{gpu}_fp32.txt"}
+    for path in sorted(folder.glob("[bcd]_*_*.txt")):
+        if path.name not in known and path not in d_files:
+            warn(f"{path} was not used: it is no part of the set of {a_files[0].name}")
 
     for d_file in d_files:
         accumulator = d_file.stem.rpartition("_")[2]

@@ -173,6 +173,7 @@ def _run_live(convolution: Convolution, device: LiveDevice) -> Outcome:
             "torch's convolutions take no output type and no accumulator: leave out out_dtype "
             "and accumulate"
         )
+    live.check(problem, device)
     x, w = live.place(problem.a, device), live.place(problem.b, device)
     bias = live.place(problem.c, device) if problem.c else None
     options: dict[str, Any] = {
@@ -187,7 +188,8 @@ def _run_live(convolution: Convolution, device: LiveDevice) -> Outcome:
         for axis, even in zip(axes, options["padding"], strict=True)
     )
     separate = [step for step in problem.steps if step != "add" or not problem.fused]
-    with live.running(problem, device) as flags:
+
+    def compute() -> live.Computed:
         given = None if "add" in separate else bias
         if convolution.is_transposed:
             options["output_padding"] = [axis.extra for axis in axes]
@@ -195,14 +197,15 @@ def _run_live(convolution: Convolution, device: LiveDevice) -> Outcome:
             values = values[..., top:, left:][..., : axes[0].outputs, : axes[1].outputs]
         else:
             uneven = [left, right, top, bottom]
-            x = functional.pad(x, uneven) if any(uneven) else x
-            values = functional.conv2d(x, w, given, **options)
+            padded = functional.pad(x, uneven) if any(uneven) else x
+            values = functional.conv2d(padded, w, given, **options)
         if bias is not None and given is None:
             values = values + bias[:, None, None]
         if problem.activation:
             values = live.activate(values, problem.activation)
-    call = f"torch.nn.functional.{problem.operator}"
-    return live.outcome(problem, device, call, flags, values, separate)
+        return f"torch.nn.functional.{problem.operator}", values, separate
+
+    return live.measure(problem, device, compute)
 
 
 def _slice(positions: range) -> slice:

@@ -9,9 +9,11 @@ import torch
 from gemmlab.backends.emulated import check_schedule, describe_schedule, describe_unit
 from gemmlab.backends.problem import AMAX_METHODS, Outcome, Problem, Scaling, stage
 from gemmlab.devices.device import Device, find_scaled_unit, find_unit
+from gemmlab.devices.registry import compiler_architecture
 from gemmlab.devices.scaled_rules import check_call, scaled_library
 from gemmlab.devices.schema import ScaledLibrary, UnitEntry
-from gemmlab.errors import InputError, NotModelledError
+from gemmlab.devices.torch_rules import drops_bias, scaled_refusal
+from gemmlab.errors import InputError, NotModelledError, warn
 from gemmlab.evidence import ASSUMED
 from gemmlab.formats.records import FLOAT32
 from gemmlab.formats.tensors import to_tensor
@@ -44,6 +46,9 @@ def run(problem: Problem, device: Device) -> Outcome:
         "schedule": stage(ASSUMED, describe_schedule(problem, schedule), **asdict(schedule)),
         "epilogue": _epilogue_stage(problem, scaling, library),
     }  # fmt: skip
+    if difference := _difference_from_torch(problem, scaling, device):
+        plan["operands"]["in_torch"] = difference
+        warn(f"{difference}; these values are what {device.name}'s unit gives in another kernel")
     return Outcome(
         to_tensor(values, problem.output), plan, torch.as_tensor(amax, device="cpu"), unrounded
     )
@@ -78,6 +83,16 @@ def accumulate(problem: Problem, entry: UnitEntry, schedule: Schedule) -> np.nda
     inner = problem.scaling.blocks if problem.scaling else None
     partials = chains(entry.unit, schedule, problem.left, problem.right, problem.formats, inner)
     return join(partials, Arithmetic(FLOAT32), pairwise=schedule.reduction == "pairwise")
+
+
+def _difference_from_torch(problem: Problem, scaling: Scaling, device: Device) -> str:
+    """Why torch would not give this result on the real GPU; empty if it would."""
+    architecture, recipe = compiler_architecture(device), scaling.recipe.name
+    if refusal := scaled_refusal(architecture, recipe, problem.output, scaling.fast_accumulation):
+        return refusal
+    if problem.c and drops_bias(architecture, recipe):
+        return f"torch's {recipe} kernel leaves the bias out"
+    return ""
 
 
 def _schedule(

@@ -1,8 +1,7 @@
 """Run a problem through the torch call that it stands for."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +9,25 @@ import numpy as np
 import torch
 
 from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live_flags import disclaim, ignored_flags, would_show_tf32
 from gemmlab.backends.problem import Operand, Outcome, Plan, Problem, stage
 from gemmlab.backends.torch_flags import precision_flags
 from gemmlab.errors import NotModelledError, RefusedError
 from gemmlab.evidence import MEASURED
 from gemmlab.formats.records import FLOAT16, TF32, storage_format
 from gemmlab.formats.tensors import torch_dtype, without_repeats
+from gemmlab.metrics.closeness import same_values
+
+# The torch function's name, its result, and the epilogue's steps that were kernels of their own.
+Computed = tuple[str, torch.Tensor, list[str]]
 
 
 def run(problem: Problem, device: LiveDevice) -> Outcome:
+    check(problem, device)
     a, b = place(problem.a, device), place(problem.b, device)
     c = place(problem.c, device) if problem.c else None
-    with running(problem, device) as flags:
+
+    def compute() -> Computed:
         call, values, steps = _product(problem, a, b, c, device)
         values = values.reshape(problem.shape)
         if "multiply" in steps:
@@ -30,38 +36,44 @@ def run(problem: Problem, device: LiveDevice) -> Outcome:
             values = torch.add(values, c, alpha=problem.beta)
         if problem.activation and problem.steps[-1] in steps:
             values = activate(values, problem.activation, problem.reserve)
-    return outcome(problem, device, call, flags, values, steps)
+        return call, values, steps
+
+    return measure(problem, device, compute)
 
 
-def outcome(
-    problem: Problem,
-    device: LiveDevice,
-    call: str,
-    flags: dict[str, bool],
-    values: torch.Tensor,
-    steps: list[str],
-) -> Outcome:
-    """`steps` are those of the epilogue that ran as kernels of their own."""
-    plan = measured_plan(problem, device, call, flags)
-    if steps:
-        plan["epilogue"]["description"] += f", then as steps of their own: {', '.join(steps)}"
-        plan["epilogue"]["fused"] = False
-    return Outcome(values.cpu(), plan, separate_steps=tuple(steps))
-
-
-@contextmanager
-def running(problem: Problem, device: LiveDevice) -> Iterator[dict[str, bool]]:
-    """Check that torch would honour the problem, and run a block under its flags."""
-    _check(problem, device)
+def measure(problem: Problem, device: LiveDevice, compute: Callable[[], Computed]) -> Outcome:
+    """Call torch under the problem's flags. The plan claims only the flags that took effect."""
+    tf32 = TF32 in problem.formats
     with (
         precision_flags(
-            tf32=TF32 in problem.formats,
+            tf32=tf32,
             reduced_precision_reduction=device.reduced_precision_reduction,
             fp16_accumulation=problem.accumulator == FLOAT16,
         ) as flags,
         device.refusals(problem.operator),
     ):
-        yield flags
+        call, values, steps = compute()
+        values = values.cpu()
+    ignored = ignored_flags(problem, device, call)
+    if tf32 and would_show_tf32(problem, values):
+        # The flag only permits TF32, and a library may decline it for any shape.
+        with precision_flags(), device.refusals(problem.operator):
+            in_float32 = compute()[1].cpu()
+        if same_values(values.numpy(), in_float32.numpy()).all():
+            ignored["allow_tf32"] = "the library declined TF32, and gave float32's bits"
+
+    plan = measured_plan(problem, device, call, flags)
+    disclaim(plan, device, ignored)
+    if "allow_tf32" in ignored:
+        plan["operands"]["description"] = "float32, as stored: the library declined TF32"
+    note_separate_steps(plan, steps)
+    return Outcome(values, plan, separate_steps=tuple(steps))
+
+
+def note_separate_steps(plan: Plan, steps: list[str]) -> None:
+    if steps:
+        plan["epilogue"]["description"] += f", then as steps of their own: {', '.join(steps)}"
+        plan["epilogue"]["fused"] = False
 
 
 def activate(values: torch.Tensor, name: str, reserve: np.ndarray | None = None) -> torch.Tensor:
@@ -108,12 +120,15 @@ def refuse_schedule(problem: Problem) -> None:
         )
 
 
-def _check(problem: Problem, device: LiveDevice) -> None:
+def check(problem: Problem, device: LiveDevice) -> None:
+    """Raise if torch has no way to honour the problem on this device."""
     if problem.operator == "mma":
         raise NotModelledError("torch cannot run a bare matrix instruction: use matmul or addmm")
     refuse_schedule(problem)
     if problem.mode is not None:
         raise NotModelledError("torch has no argument for a compute mode: leave mode= out")
+    if TF32 in problem.formats and device.architecture != "cpu":
+        device.require_tf32()
     for fmt in problem.formats:
         if fmt.name not in device.formats:
             raise RefusedError(
@@ -122,15 +137,16 @@ def _check(problem: Problem, device: LiveDevice) -> None:
             )
     # torch would ignore the flag in silence, and the result would pass for float16 accumulation.
     if problem.accumulator == FLOAT16 and not device.accumulates_in_float16:
-        raise RefusedError(f"torch accumulates in float16 on NVIDIA GPUs only, not {device.title}")
+        raise RefusedError(
+            f"torch accumulates in float16 on NVIDIA GPUs only, from Volta on, not {device.title}"
+        )
     if problem.output != storage_format(problem.a.format) and not device.is_gpu:
         raise RefusedError("on the CPU, torch's output has the operands' type: leave out_dtype out")
 
 
 def _product(
     problem: Problem, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, device: LiveDevice
-) -> tuple[str, torch.Tensor, list[str]]:
-    """The torch function's name, its result, and the epilogue's steps that it did not take."""
+) -> Computed:
     if problem.operator == "sum":
         return "torch.sum", a.sum(-1, dtype=torch_dtype(problem.output)), []
     if not problem.fused:
@@ -142,6 +158,8 @@ def _product(
         and problem.operator in ("linear", "addmm")
         and c is not None
         and (a.dim() > 1, b.dim(), c.shape) == (True, 2, problem.shape[-1:])
+        and min(b.shape) > 1  # otherwise torch does not call cuBLASLt
+        and c.is_contiguous()
         and (problem.beta, torch_dtype(problem.output)) == (1, a.dtype)
     ):
         right, gelu = b.mT if problem.operator == "linear" else b, problem.activation == "gelu"

@@ -1,5 +1,6 @@
 """A real device, reached through torch."""
 
+import os
 import platform
 import re
 from collections.abc import Iterator
@@ -9,10 +10,13 @@ from pathlib import Path
 
 import torch
 
-from gemmlab.errors import InputError, RefusedError, first_line
+from gemmlab.devices.torch_rules import compute_capability
+from gemmlab.errors import InputError, RefusedError, first_line, warn
 from gemmlab.formats.records import fp8_pair
 
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|_STATUS_|alloc|out of memory", re.IGNORECASE)
+# With these statuses, cuBLAS and hipBLAS say that they have no kernel for the arguments.
+_NO_KERNEL = re.compile(r"NOT_SUPPORTED|_STATUS_(INVALID_VALUE|INVALID_ENUM|ARCH_MISMATCH)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +36,10 @@ class LiveDevice:
         return self.name != "cpu"
 
     @property
+    def is_rocm(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
     def fp8_formats(self) -> tuple[str, str]:
         """Its e4m3 and e5m2. Only CDNA3 has the fnuz pair."""
         return fp8_pair(self.architecture.startswith("gfx94"))
@@ -39,7 +47,23 @@ class LiveDevice:
     @property
     def accumulates_in_float16(self) -> bool:
         """Whether torch's flag for that has any effect."""
-        return self.architecture.startswith("sm_")
+        return compute_capability(self.architecture) >= 70
+
+    @property
+    def has_cublas(self) -> bool:
+        """torch passes reduced_precision_reduction and use_fast_accum to no other library."""
+        return compute_capability(self.architecture) > 0
+
+    @property
+    def has_scaled_matmul(self) -> bool:
+        if self.is_rocm:
+            return self.architecture.startswith(("gfx94", "gfx95", "gfx12"))
+        return self.architecture == "cpu" or compute_capability(self.architecture) >= 89
+
+    def require_tf32(self) -> None:
+        """Raise RefusedError if allowing TF32 could not give a TF32 product."""
+        if cause := _why_no_tf32(self.architecture):
+            raise RefusedError(f"{self.name} does not compute in tf32: {cause}")
 
     @contextmanager
     def refusals(self, operator: str) -> Iterator[None]:
@@ -50,7 +74,7 @@ class LiveDevice:
             raise
         except (RuntimeError, ValueError) as error:
             # torch raises the same class for a device that failed, which is no refusal.
-            if _DEVICE_FAULT.search(str(error)) and "NOT_SUPPORTED" not in str(error):
+            if _DEVICE_FAULT.search(str(error)) and not _NO_KERNEL.search(str(error)):
                 raise
             raise RefusedError(
                 f"{self.library} refused this {operator} on {self.name}: {first_line(error)}"
@@ -66,7 +90,7 @@ def live_device(
     """The torch device "cpu", "cuda" or "cuda:N" (ROCm too). It never falls back to another.
 
     The library chooses the schedule. `reduced_precision_reduction`, on by default as in torch,
-    lets it round split-K partial sums to a 16-bit output type.
+    lets it round split-K partial sums to a 16-bit output type; only cuBLAS can be told not to.
     """
     if not isinstance(reduced_precision_reduction, bool):
         raise InputError(
@@ -74,11 +98,13 @@ def live_device(
         )
     text = str(name).strip().lower()
     library = f"torch {torch.__version__}"
-    if torch.__version__ < "2.9":
+    if torch_release() < (2, 9):
         raise InputError(f"a live device needs torch 2.9 or later, and this is {library}")
     formats = ("float64", "float32", "bfloat16", "float16")
     if text == "cpu":
-        return LiveDevice("cpu", _processor(), library, formats, reduced_precision_reduction)
+        return _checked(
+            LiveDevice("cpu", _processor(), library, formats, reduced_precision_reduction)
+        )
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cpu", *(f"cuda:{index}" for index in range(count))]
@@ -91,12 +117,40 @@ def live_device(
     if torch.version.hip:
         library += f", ROCm {torch.version.hip}"
         architecture = gpu.gcnArchName.partition(":")[0]
-        has_tf32 = architecture.startswith(("gfx94", "gfx95"))
     else:
         library += f", CUDA {torch.version.cuda}"
-        architecture, has_tf32 = f"sm_{gpu.major}{gpu.minor}", gpu.major >= 8
-    offered = (*formats[:2], "tf32", *formats[2:]) if has_tf32 else formats
-    return LiveDevice(text, gpu.name, library, offered, reduced_precision_reduction, architecture)
+        architecture = f"sm_{gpu.major}{gpu.minor}"
+    offered = formats if _why_no_tf32(architecture) else (*formats[:2], "tf32", *formats[2:])
+    return _checked(
+        LiveDevice(text, gpu.name, library, offered, reduced_precision_reduction, architecture)
+    )
+
+
+def torch_release() -> tuple[int, ...]:
+    """(2, 10) for torch 2.10.1, and for its nightly builds."""
+    return tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def _checked(device: LiveDevice) -> LiveDevice:
+    if not device.reduced_precision_reduction and not device.has_cublas:
+        warn(
+            f"reduced_precision_reduction=False has no effect on {device.title}: torch passes it "
+            "to cuBLAS only"
+        )
+    return device
+
+
+def _why_no_tf32(architecture: str) -> str:
+    """Empty if the chip has a TF32 unit, and nothing in this process keeps torch from using it."""
+    if compute_capability(architecture) >= 80:
+        is_off = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+        return "NVIDIA_TF32_OVERRIDE=0 turns it off" if is_off else ""
+    if architecture.startswith("gfx94"):
+        is_off = torch_release() < (2, 10) and os.environ.get("HIPBLASLT_ALLOW_TF32") != "1"
+        return "on ROCm, torch 2.9 needs HIPBLASLT_ALLOW_TF32=1" if is_off else ""
+    if architecture.startswith("gfx95"):
+        return f"{architecture} has no TF32 unit, and hipBLASLt adds up bfloat16 products instead"
+    return f"{architecture} has no TF32 unit"
 
 
 def _processor() -> str:

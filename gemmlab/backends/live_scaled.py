@@ -1,15 +1,17 @@
 """Run a scaled product through the installed torch's scaled matmul."""
 
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from gemmlab.backends.live import measured_plan, refuse_schedule
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live import measured_plan, note_separate_steps, refuse_schedule
+from gemmlab.backends.live_device import LiveDevice, torch_release
+from gemmlab.backends.live_flags import disclaim
 from gemmlab.backends.problem import AMAX_METHODS, Outcome, Problem, Scaling
 from gemmlab.backends.torch_flags import precision_flags
+from gemmlab.devices.torch_rules import drops_bias, ignores_fast_accumulation, scaled_refusal
 from gemmlab.errors import NotModelledError, RefusedError, warn
 from gemmlab.evidence import MEASURED
 from gemmlab.formats.records import E2M1, FLOAT32, Format
@@ -20,27 +22,32 @@ from gemmlab.quant.fp4_layouts import pack_fp4, tile_scales
 def run(problem: Problem, device: LiveDevice) -> Outcome:
     scaling = problem.scaling
     assert scaling is not None
-    refuse_schedule(problem)
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        raise NotModelledError(
-            f"a live scaled_mm needs torch 2.11 or later, not {torch.__version__}"
-        )
-    if scaling.inner and device.is_gpu and torch.version.hip:
-        raise NotModelledError("gemmlab does not know ROCm's layouts of block scales")
+    _check(problem, scaling, device)
+    recipe, steps = scaling.recipe.name, []
     with precision_flags(), device.refusals(problem.operator):
-        call, values = call_torch(problem, scaling, device.name)
+        if problem.c and drops_bias(device.architecture, recipe):
+            # torch gets zeros, so that it still checks the bias's type.
+            zeros = replace(problem.c, values=np.zeros_like(problem.c.values))
+            call, values = call_torch(replace(problem, c=zeros), scaling, device.name)
+            values = values + to_tensor(problem.c.values, problem.c.format).to(device.name)
+            steps = ["add"]
+        else:
+            call, values = call_torch(problem, scaling, device.name)
         values = values.cpu()
 
     plan = measured_plan(problem, device, call, {"use_fast_accum": scaling.fast_accumulation})
+    note_separate_steps(plan, steps)
+    if scaling.fast_accumulation and ignores_fast_accumulation(device.architecture, recipe):
+        cause = f"torch does not pass it on to this library with {recipe} scaling"
+        disclaim(plan, device, {"use_fast_accum": cause})
     plan["operands"].update(
-        description=f"{problem.format_names}, with {scaling.recipe.name} scaling",
-        recipe=scaling.recipe.name,
+        description=f"{problem.format_names}, with {recipe} scaling", recipe=recipe
     )
     epilogue = plan["epilogue"]
     epilogue.update(amax="output", amax_evidence=MEASURED)
     epilogue["description"] += f"; torch returns no amax, so it is {AMAX_METHODS['output']}"
     if scaling.result not in (None, 1):
-        effect = _result_scale_effect(device.name, problem.formats, problem.output)
+        effect = _result_scale_effect(device, problem.formats, problem.output)
         epilogue["scale_result"] = effect
         if effect != "multiplies by":
             warn(
@@ -48,7 +55,28 @@ def run(problem: Problem, device: LiveDevice) -> Outcome:
                 "and the reference multiplies by it, as cuBLASLt does"
             )
     amax = np.abs(values.float().numpy()).max(initial=0)
-    return Outcome(values, plan, torch.as_tensor(amax, device="cpu"))
+    return Outcome(values, plan, torch.as_tensor(amax, device="cpu"), separate_steps=tuple(steps))
+
+
+def _check(problem: Problem, scaling: Scaling, device: LiveDevice) -> None:
+    """Block scales go only to a GPU that has them: torch leaves some of that check to cuBLAS."""
+    refuse_schedule(problem)
+    if torch_release() < (2, 11):
+        raise NotModelledError(
+            f"a live scaled_mm needs torch 2.11 or later, not {torch.__version__}"
+        )
+    if scaling.inner is None:
+        return
+    if device.is_rocm:
+        raise NotModelledError("gemmlab does not know ROCm's layouts of block scales")
+    recipe, fast = scaling.recipe.name, scaling.fast_accumulation
+    if refusal := scaled_refusal(device.architecture, recipe, problem.output, fast):
+        raise RefusedError(f"on {device.name} ({device.architecture}), {refusal}")
+    if problem.output.bits == 8:
+        raise RefusedError(
+            f"torch gives no scales for an FP8 output of {recipe} scaling: pass "
+            "out_dtype='bfloat16', 'float16' or 'float32'"
+        )
 
 
 def call_torch(problem: Problem, scaling: Scaling, target: str) -> tuple[str, torch.Tensor]:
@@ -77,13 +105,13 @@ def call_torch(problem: Problem, scaling: Scaling, target: str) -> tuple[str, to
     functional: Any = torch.nn.functional
     kinds, recipe = functional.ScalingType, scaling.recipe
     arguments: list[Any] = []
+    two_level = recipe.name == "nvfp4" and any(scale != 1 for scale in scaling.outer)
     by_line = (scaling.given[0], scaling.given[1].T)
     for scales, count, outer in zip(by_line, problem.shape, scaling.outer, strict=True):
         if recipe.scale_format != FLOAT32:
             codes = to_tensor(np.array(scales), recipe.scale_format)
             tiled = torch.from_numpy(tile_scales(codes.view(torch.uint8).numpy()))
             placed = tiled.view(codes.dtype).to(target)
-            two_level = recipe.name == "nvfp4" and any(scale != 1 for scale in scaling.outer)
             kind = kinds.BlockWise1x16 if recipe.name == "nvfp4" else kinds.BlockWise1x32
             arguments += (
                 [[placed, put(outer)], [kind, kinds.TensorWise]] if two_level else [placed, kind]
@@ -94,17 +122,18 @@ def call_torch(problem: Problem, scaling: Scaling, target: str) -> tuple[str, to
             padded = np.pad(scales, [(0, 0), (0, -scales.shape[1] % 4)])
             arguments += [put(padded).T, kinds.BlockWise128x128]
     swizzle = None if recipe.scale_format == FLOAT32 else functional.SwizzleType.SWIZZLE_32_4_4
+    if two_level:  # one for each level
+        swizzle = [swizzle, functional.SwizzleType.NO_SWIZZLE]
     values = functional.scaled_mm(
         a, b, *arguments, swizzle, swizzle, bias=bias, output_dtype=output, use_fast_accum=fast
     )
     return "torch.nn.functional.scaled_mm", values
 
 
-@cache
-def _result_scale_effect(target: str, formats: tuple[Format, Format], output: Format) -> str:
+def _result_scale_effect(device: LiveDevice, formats: tuple[Format, Format], output: Format) -> str:
     """What this torch does with scale_result: CPUs divide by it, and some CUDA builds ignore it."""
-    a, b = (to_tensor(np.ones((16, 16), np.float32), fmt).to(target) for fmt in formats)
-    one = torch.ones((), dtype=torch.float32, device=target)
-    with precision_flags():
+    a, b = (to_tensor(np.ones((16, 16), np.float32), fmt).to(device.name) for fmt in formats)
+    one = to_tensor(np.ones((), np.float32), FLOAT32).to(device.name)
+    with precision_flags(), device.refusals("scaled_mm"):
         value = torch._scaled_mm(a, b.T, one, one, None, 2 * one, torch_dtype(output))
     return {32: "multiplies by", 8: "divides by"}.get(int(value.cpu().float()[0, 0]), "ignores")

@@ -90,7 +90,7 @@ def run(step: Step, device: Device | LiveDevice) -> Outcome:
     fmt = step.output
     require_room(f"this {step.name}", step.memory(), 0, "Pass a part of each operand")
     if isinstance(device, LiveDevice):
-        with precision_flags():
+        with precision_flags(), device.refusals(step.name):
             values = step.call_torch([live.place(x, device) for x in step.operands.values()]).cpu()
         label, arithmetic = MEASURED, f"torch's {step.name} on {device.title}"
     else:

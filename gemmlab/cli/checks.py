@@ -2,7 +2,7 @@
 
 import argparse
 
-from gemmlab.cli.flags import Command, items, one_device, print_table
+from gemmlab.cli.flags import Command, names, one_device, print_table
 
 
 def add_commands(command: Command) -> None:
@@ -11,7 +11,7 @@ def add_commands(command: Command) -> None:
     add = command("conformance", _conformance, "run other projects' test cases on a device")
     add("--device", help="a profile's name, alias or file")
     add("--live", metavar="DEVICE", help="or a torch device, such as cuda:0")
-    add("--suite", metavar="NAME[,NAME]", help="run only these suites")
+    add("--suite", action="append", metavar="NAME[,NAME]", help="run only these suites")
     add("--full", action="store_true", help="compute every output, not a sample of the large cases")
     add("--seed", type=int, default=0, help="default: 0")
     add("--json", action="store_true", help="print JSON, not a table")
@@ -33,7 +33,7 @@ def _conformance(arguments: argparse.Namespace) -> int:
 
     table = conformance(
         one_device(arguments),
-        suites=items(arguments.suite) if arguments.suite else None,
+        suites=names(arguments.suite, "--suite"),
         sample_work=None if arguments.full else 2.5e9,
         seed=arguments.seed,
     )

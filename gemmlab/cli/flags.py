@@ -17,6 +17,15 @@ def items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def names(given: list[str] | None, flag: str) -> list[str] | None:
+    """The names from every use of a flag; None if it was left out."""
+    if given is None:
+        return None
+    if not (found := items(",".join(given))):
+        raise InputError(f"{flag} is empty: give a name, or leave the flag out")
+    return found
+
+
 def files(text: str) -> list[str]:
     """Names separated by commas, unless a file has that whole name."""
     return [text] if os.path.exists(os.path.expanduser(text)) else items(text)
@@ -44,11 +53,11 @@ def assignments(text: str, flag: str, example: str) -> dict[str, str]:
 
 def one_device(arguments: argparse.Namespace) -> Any:
     """The device that --device or --live names."""
-    if bool(arguments.device) == bool(arguments.live):
+    if (arguments.device is None) == (arguments.live is None):
         raise InputError("name one device: --device for an emulated one, or --live for torch's")
-    return (
-        gemmlab.live_device(arguments.live) if arguments.live else gemmlab.device(arguments.device)
-    )
+    if arguments.live is not None:
+        return gemmlab.live_device(arguments.live)
+    return gemmlab.device(arguments.device)
 
 
 def print_table(table: Any) -> None:

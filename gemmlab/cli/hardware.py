@@ -3,11 +3,17 @@
 import argparse
 import json
 import re
+import sys
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import gemmlab
-from gemmlab.cli.flags import Command, items, one_device, print_table
+from gemmlab.cli.flags import Command, names, one_device, print_table
 from gemmlab.errors import InputError, NotModelledError
+
+if TYPE_CHECKING:
+    from gemmlab.devices.device import Device
 
 
 def add_commands(command: Command) -> None:
@@ -27,7 +33,7 @@ def add_commands(command: Command) -> None:
     add(
         "--out", type=Path, required=True, metavar="FILE", help="a .yaml file; its stem is the name"
     )
-    add("--formats", metavar="NAME[,NAME]", help="default: all that the device has")
+    add("--formats", action="append", metavar="NAME[,NAME]", help="default: all that it has")
 
 
 def _record(arguments: argparse.Namespace) -> int:
@@ -37,22 +43,25 @@ def _record(arguments: argparse.Namespace) -> int:
     device, out = one_device(arguments), _new_file(arguments.out)
     recording = record(device)
     write_recording(recording, out)
-    for reason in dict.fromkeys(recording.skipped.values()):
-        print(f"{list(recording.skipped.values()).count(reason)} cases skipped: {reason}")
+    _print_skipped(recording.skipped)
     print(f"wrote {len(recording.cases)} cases from {_describe(recording.machine)} to {out}")
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from gemmlab.devices.registry import require_architecture
-    from gemmlab.hardware.verify import DIFFERS, MATCHES, verify_recording
+    from gemmlab.hardware.verify import DECLINED, DIFFERS, MATCHES, verify_recording
 
     device = gemmlab.device(arguments.device)
     table = verify_recording(arguments.file, device)
     machine, counts = table.attrs["machine"], table.verdict.value_counts()
+    skipped, notes = table.attrs["skipped"], _notes_on(machine, device)
+    if DECLINED in counts:
+        formats = ", ".join(dict.fromkeys(table.format[table.verdict == DECLINED]))
+        notes.append(f"the declined cases of {formats} ran in float32, so they test no such unit")
     if arguments.json:
         cases = json.loads(table.to_json(orient="records", double_precision=15))
-        print(json.dumps({"machine": machine, "device": device.name, "cases": cases}, indent=1))
+        found = {"machine": machine, "device": device.name, "cases": cases, "skipped": skipped}
+        print(json.dumps(found, indent=1))
     else:
         shares = [
             f"{int(1e4 * share) / 100:g}%" if share == share else ""
@@ -60,15 +69,33 @@ def _verify(arguments: argparse.Namespace) -> int:
         ]
         columns = ["format", "case", "shape", "verdict", "same bits", "schedule", "note"]
         print_table(table.assign(**{"same bits": shares})[columns])
+        _print_skipped(skipped)
         verdicts = ", ".join(f"{verdict}: {count}" for verdict, count in counts.items())
         print(f"{_describe(machine)} against {device.name}. Of {len(table)} cases, {verdicts}")
-        try:
-            require_architecture(
-                device, machine["architecture"] if machine["is_hardware"] else "cpu", "that GPU"
-            )
-        except InputError as error:
-            print(f"note: {error}")
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr if arguments.json else sys.stdout)
     return int(DIFFERS in counts or MATCHES not in counts)
+
+
+def _notes_on(machine: dict[str, Any], device: "Device") -> list[str]:
+    """What a reader must know of where a recording was made."""
+    from gemmlab.devices.registry import require_architecture
+
+    if not machine["is_hardware"]:
+        return ["this was recorded from an emulation, so it says nothing of any hardware"]
+    notes = []
+    if settings := machine.get("environment"):
+        notes.append("recorded with " + ", ".join(f"{k}={v}" for k, v in settings.items()))
+    try:
+        require_architecture(device, machine["architecture"], "that GPU")
+    except InputError as error:
+        notes.append(str(error))
+    return notes
+
+
+def _print_skipped(skipped: dict[str, str]) -> None:
+    for reason, count in Counter(skipped.values()).items():
+        print(f"{count} cases skipped: {reason}")
 
 
 def _probe(arguments: argparse.Namespace) -> int:
@@ -81,7 +108,7 @@ def _probe(arguments: argparse.Namespace) -> int:
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"a profile's file ends in .yaml, and {out.name} does not")
     name = re.sub(r"[^\w.+-]+", "-", out.stem).strip(".+-") or "probed"
-    found = probe(device, name, items(arguments.formats) if arguments.formats else None)
+    found = probe(device, name, names(arguments.formats, "--formats"))
     for finding in found.findings:
         text = finding.note
         if unit := finding.unit:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemmlab.devices.device import Device
-from gemmlab.devices.schema import FORMAT_VERSION, Profile
+from gemmlab.devices.schema import FORMAT_VERSION, Profile, ScaledCall
 from gemmlab.devices.variation import Variation
 from gemmlab.errors import InputError, unknown_name
 from gemmlab.evidence import ASSUMED, MEANINGS
@@ -50,6 +50,31 @@ def require_architecture(profile: Device, architecture: str, what: str) -> None:
     raise InputError(
         f"{what} is not what {profile.name} models: it is {architecture}, which {advice}"
     )
+
+
+def packaged_like(target: Device | str) -> Device | None:
+    """The packaged profile of the same hardware as a profile, or as an architecture like sm_90.
+
+    Of two profiles of one chip, it is the one whose library takes the same scaled products.
+    """
+    architecture = target if isinstance(target, str) else target.profile.architecture
+    family = _family(architecture)
+    alike = [d for d in packaged_devices().values() if d.profile.architecture.lower() == family]
+    if isinstance(target, Device):
+        alike.sort(key=lambda known: _scaled_calls(known) != _scaled_calls(target))
+    return alike[0] if alike else None
+
+
+def compiler_architecture(target: Device) -> str:
+    """A name such as sm_90 for the chip that the profile models; empty if it has none."""
+    known = packaged_like(target)
+    names = (target.profile.architecture, *(known.profile.aliases if known else ()))
+    return next((name for name in names if name.startswith(("sm_", "gfx"))), "")
+
+
+def _scaled_calls(known: Device) -> tuple[ScaledCall, ...]:
+    scaled = known.profile.library.scaled_mm
+    return tuple(scaled.calls) if scaled else ()
 
 
 def _profile_of(architecture: str) -> Device | None:

@@ -97,7 +97,7 @@ class Mode(Record):
         "nearest_even"
     )
     default: bool = False
-    in_torch_backward: bool = False  # PyTorch picks it for the products of a backward pass
+    in_torch_backward: bool = False  # PyTorch on rocBLAS picks it in a backward pass
     evidence: Label = "assumed"
     source: str = ""
 

@@ -33,6 +33,8 @@ def _run_live(case: Case, device: LiveDevice) -> torch.Tensor:
     given, output = case.options, getattr(torch, case.options.out_dtype)
     if given.float16_accumulation and not device.accumulates_in_float16:
         raise RefusedError("torch accumulates in float16 on NVIDIA GPUs only")
+    if given.tf32:
+        device.require_tf32()
     placed = {role: x.contiguous().to(device.name) for role, x in case.tensors.items()}
     a, b = placed["a"], placed["b"]
     with (

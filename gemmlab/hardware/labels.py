@@ -13,7 +13,7 @@ from gemmlab.formats.records import FLOAT32, TF32
 from gemmlab.hardware.black_box import run_case
 from gemmlab.hardware.designs import REGIMES, designed_cases
 from gemmlab.hardware.recording import SCALED, UNIT, Case, Recording, read_recording
-from gemmlab.hardware.verify import same_bits
+from gemmlab.hardware.verify import same_bits, was_declined
 
 Verdicts = dict[tuple[str, str], bool]  # whether a format and an accumulator match
 
@@ -106,9 +106,13 @@ def _epilogue_verdict(recording: Recording, device: Device) -> bool | None:
 
 
 def _matches(case: Case, device: Device) -> bool | None:
-    """None if the profile does not run the case."""
+    """None if the profile does not run the case, or the GPU ran it on another unit."""
     try:
         values = run_case(case, device)
     except (RefusedError, NotModelledError):
         return None
-    return "output" in case.tensors and bool(same_bits(values, case.tensors["output"]).all())
+    if "output" not in case.tensors:
+        return False
+    if same_bits(values, case.tensors["output"]).all():
+        return True
+    return None if was_declined(case, values) else False

@@ -1,5 +1,6 @@
 """Run the designed cases on a device, and note what it is."""
 
+import os
 import platform
 import re
 from contextlib import suppress
@@ -22,10 +23,18 @@ from gemmlab.hardware.recording import Recording
 if TYPE_CHECKING:
     from gemmlab.devices.device import Device
 
+# The beginnings of the environment variables that steer a library's choice of a kernel.
+_SETTINGS = (
+    "CUBLAS", "DISABLE_ADDMM_", "HIPBLAS", "HSA_OVERRIDE_GFX_VERSION", "NVIDIA_TF32_OVERRIDE",
+    "PYTORCH_TUNABLEOP_", "ROCBLAS_", "TENSILE_", "TORCH_ALLOW_TF32_", "TORCH_BLAS_",
+)  # fmt: skip
+
 
 def record(device: "Device | LiveDevice") -> Recording:
     """What the device refuses or fails at is listed, and the rest is recorded."""
     formats = [name for name in device.formats if get_format(name).bits >= 16]
+    if isinstance(device, LiveDevice) and device.is_gpu and "tf32" not in formats:
+        formats.append("tf32")  # so that `skipped` says why it has none
     cases, skipped = [], {}
     for case in designed_cases(formats, device.fp8_formats):
         try:
@@ -44,6 +53,9 @@ def _machine(device: "Device | LiveDevice") -> dict[str, Any]:
     if not isinstance(device, LiveDevice):
         emulated = {"architecture": device.profile.architecture, "library": "gemmlab's emulation"}
         return machine | emulated | {"driver": None, "versions": versions}
+    machine["environment"] = {
+        name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)
+    }
     if device.is_gpu:
         machine["blas"] = str(torch.backends.cuda.preferred_blas_library())
         machine["multiprocessors"] = torch.cuda.get_device_properties(

@@ -152,6 +152,8 @@ def _parse(archive: Any) -> Recording:
     if not cases:
         raise ValueError("it holds no case")
     machine = header["machine"]
+    if not all(isinstance(x, dict) for x in (header["skipped"], machine.get("environment", {}))):
+        raise ValueError("its skipped cases and its environment must be mappings")
     return Recording(machine | {key: machine[key] for key in _MACHINE}, cases, header["skipped"])
 
 

@@ -1,7 +1,6 @@
 """Replay a recording on a profile."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +19,11 @@ from gemmlab.hardware.recording import Case, bits_of, read_recording
 from gemmlab.metrics.closeness import same_values
 from gemmlab.ops import dispatch
 
-MATCHES, DIFFERS, NOT_MODELLED = "matches", "differs", "not modelled"
+MATCHES, DIFFERS, NOT_MODELLED, DECLINED = "matches", "differs", "not modelled", "declined"
 DEFAULT = "the default"
 
 _SPLITS = tuple(range(2, 65))
+_NEARER, _MOST = 8, 0.75  # a declined case is this many times nearer to float32 in this share
 
 PathLike = str | os.PathLike[str]
 
@@ -32,12 +32,13 @@ def verify_recording(path: PathLike, device: PathLike | Device) -> pd.DataFrame:
     """One row for each recorded case: whether the profile gives its bits, and under what schedule.
 
     A case that one chain does not reproduce is tried with up to 64 splits and each reduction.
-    `matching_share` is under the schedule found, or else the default. Any NaN equals any other. The
-    table's `attrs["machine"]` describes what was recorded.
+    `matching_share` is under the schedule found, or else the default. Any NaN equals any other. A
+    case is "declined" if it allowed TF32 or float16 accumulation and the library used float32. The
+    table's `attrs["machine"]` describes what was recorded, and `attrs["skipped"]` what was not.
     """
     recording, target = read_recording(path), registry.device(device)
     table = pd.DataFrame(_verify(case, target) for case in recording.cases)
-    table.attrs["machine"] = recording.machine
+    table.attrs.update(machine=recording.machine, skipped=recording.skipped)
     return table
 
 
@@ -52,9 +53,17 @@ def _verify(case: Case, device: Device) -> dict[str, Any]:
         return row | unknown | {"note": str(error).partition(". Choose from")[0]}
     if (same := same_bits(emulated, recorded)).all():
         return row
-    for how, values in _alternatives(case, device):
-        if same_bits(values, recorded).all():
-            return row | {"schedule": how}
+    if was_declined(case, emulated):
+        asked = "TF32" if case.options.tf32 else "float16 accumulation"
+        how = _schedule_that_matches(_in_float32(case), device)
+        return row | {
+            "verdict": DECLINED,
+            "matching_share": same.mean(),
+            "schedule": f"without {asked}: {how}" if how else "",
+            "note": f"{asked} was allowed, and the library computed in float32",
+        }
+    if how := _schedule_that_matches(case, device):
+        return row | {"schedule": how}
 
     index = tuple(map(int, np.argwhere(~same)[0]))
     width = 8 * recorded.element_size()
@@ -66,23 +75,43 @@ def _verify(case: Case, device: Device) -> dict[str, Any]:
     return row | {"verdict": DIFFERS, "matching_share": same.mean(), "schedule": "", "note": note}
 
 
-def _alternatives(case: Case, device: Device) -> Iterator[tuple[str, torch.Tensor]]:
-    """The outputs under other schedules that reproduce a corner of the recorded one."""
-    variants = {"": case}
-    if case.options.tf32:  # the flag only permits it
-        variants["without TF32: "] = replace(case, options=replace(case.options, tf32=False))
-    recorded = case.tensors["output"].double().numpy()
+def was_declined(case: Case, emulated: torch.Tensor) -> bool:
+    """Whether the library was allowed TF32 or float16 accumulation, and used float32 instead.
+
+    Its float32 kernel may add in any order, so the test is that most recorded outputs lie far
+    nearer to a float32 product than the `emulated` ones do.
+    """
+    if not (case.options.tf32 or case.options.float16_accumulation):
+        return False
+    in_float32 = run_case(_in_float32(case), registry.device("ieee")).double()
+    recorded_gap, emulated_gap = (
+        (x.double() - in_float32).abs() for x in (case.tensors["output"], emulated)
+    )
+    informative = emulated_gap.isfinite() & (emulated_gap > 0)
+    nearer = informative & (_NEARER * recorded_gap < emulated_gap)
+    return bool(nearer.sum() > _MOST * informative.sum())
+
+
+def _in_float32(case: Case) -> Case:
+    return replace(case, options=replace(case.options, tf32=False, float16_accumulation=False))
+
+
+def _schedule_that_matches(case: Case, device: Device) -> str:
+    """The simplest schedule that gives the recorded bits; empty if none does."""
+    recorded = case.tensors["output"]
     corner = np.arange(min(len(recorded), 4)), np.arange(min(recorded.shape[1], 32))
-    for prefix, variant in variants.items():
-        a, b, options = arguments(variant)
-        problem = Computation.of(a, b, case.operator, options).problem(device)
-        family = Family(device, excerpts.with_absmax(problem))
-        piece = excerpts.excerpt(family.problem, 0, *corner)
-        for schedule in possible_schedules(problem, _SPLITS):
-            found = family.output(piece, schedule)
-            if found is not None and same_values(found, recorded[np.ix_(*corner)]).all():
-                values = dispatch.run(replace(problem, schedule=schedule), device).values
-                yield prefix + str(schedule or DEFAULT), values
+    wanted = recorded.double().numpy()[np.ix_(*corner)]
+    a, b, options = arguments(case)
+    problem = Computation.of(a, b, case.operator, options).problem(device)
+    family = Family(device, excerpts.with_absmax(problem))
+    piece = excerpts.excerpt(family.problem, 0, *corner)
+    for schedule in possible_schedules(problem, _SPLITS):
+        found = family.output(piece, schedule)
+        if found is not None and same_values(found, wanted).all():
+            values = dispatch.run(replace(problem, schedule=schedule), device).values
+            if same_bits(values, recorded).all():
+                return str(schedule or DEFAULT)
+    return ""
 
 
 def same_bits(x: torch.Tensor, y: torch.Tensor) -> np.ndarray:

@@ -10,7 +10,7 @@ import pandas as pd
 from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, whole_numbers
 from gemmlab.analysis.sampling import read_work
 from gemmlab.analysis.upstream import pytorch_fp8
-from gemmlab.analysis.upstream.case import Case, Run, score, stage_to_blame
+from gemmlab.analysis.upstream.case import Case, Run, profile_name, score, stage_to_blame
 from gemmlab.analysis.upstream.suites import Suite, known_miss
 from gemmlab.analysis.upstream.suites import suites as all_suites
 from gemmlab.backends.problem import Plan
@@ -54,7 +54,7 @@ def conformance(
             else:
                 columns = _asserted(case, run, targets[0])
             own = {"suite": suite.name, "source": suite.title, "case": case.name}
-            columns["own_device"] = device.name in suite.homes
+            columns["own_device"] = profile_name(device) in suite.homes
             rows.add(device, plan, **_BLANK | own | columns)
     return rows.table()
 
@@ -69,7 +69,7 @@ def _numeric(suite: Suite, case: Case, run: Run) -> tuple[Plan | None, dict[str,
             row = {name: value for name, value in score(case, check).items() if name in _BLANK}
             if row["verdict"] == FAIL:
                 place = suite.name, case.name, case.shape, case.format, check.name
-                reason = "" if check.fault else known_miss(run.device.name, *place)
+                reason = "" if check.fault else known_miss(profile_name(run.device), *place)
                 row.update(blame=stage_to_blame(case, check), note=reason or row["note"])
             row["as_expected"] = not case.is_refused and (row["verdict"] == PASS or bool(reason))
             found.append((check.result.plan, row))
@@ -93,7 +93,9 @@ def _asserted(case: pytorch_fp8.Case, run: Run, like: AnyDevice) -> dict[str, An
         return {"format": "FP8", "verdict": NOT_APPLICABLE, "note": str(error)}
     verdict = {pytorch_fp8.PASSES: PASS, pytorch_fp8.FAILS: FAIL}.get(outcome, REFUSED)
     as_expected = expected in (outcome, pytorch_fp8.NOT_ASSERTED)
-    if expected != case.expected == pytorch_fp8.REFUSED and expected != pytorch_fp8.NOT_ASSERTED:
+    if case.needs_native_amax and run.device.is_live and verdict != REFUSED:
+        reason = "upstream asserts this of a native amax, and torch returns none"
+    elif expected != case.expected == pytorch_fp8.REFUSED and expected != pytorch_fp8.NOT_ASSERTED:
         reason = f"later versions of the test expect that it {expected}, not a refusal"
     elif verdict != REFUSED and expected != pytorch_fp8.PASSES:
         reason = {

@@ -1,11 +1,13 @@
 """What the FP8 studies share."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 import numpy as np
 
-from gemmlab.analysis.rows import AnyDevice, as_list, whole_number, whole_numbers
+from gemmlab.analysis.rows import AnyDevice, Rows, as_list, whole_number, whole_numbers
 from gemmlab.analysis.sampling import sample_outputs
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.errors import RefusedError
@@ -22,6 +24,16 @@ def fp8_formats(devices: list[AnyDevice]) -> tuple[str, str]:
     if not isinstance(first, LiveDevice) and not first.recipes:
         raise RefusedError(f"{first.name} has no scaled matmul, so the FP8 studies do not apply")
     return first.fp8_formats
+
+
+@contextmanager
+def noting_ignored_fast_accumulation(rows: Rows, device: AnyDevice) -> Iterator[None]:
+    """If torch ignores use_fast_accum on the device, the table says so once, and no call warns."""
+    with warnings.catch_warnings():
+        if isinstance(device, LiveDevice) and not device.has_cublas:
+            rows.leave_out(device, "fast accumulation (torch ignores the flag in those rows)")
+            warnings.filterwarnings("ignore", "use_fast_accum had no effect", RuntimeWarning)
+        yield
 
 
 def layers(

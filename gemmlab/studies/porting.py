@@ -12,7 +12,7 @@ from gemmlab.analysis.tolerance import tolerance
 from gemmlab.metrics.summary import rms
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.stages import OPERANDS, UNSEEN
-from gemmlab.studies.fp8 import padded
+from gemmlab.studies.fp8 import noting_ignored_fast_accumulation, padded
 from gemmlab.studies.inputs import Layer
 
 _RECIPES: dict[str, dict[str, Any]] = {
@@ -42,7 +42,10 @@ def port_layer(
     real = layer.b.shape[1] / b.shape[1]  # the padding's outputs always agree
     for device in as_devices(devices):
         for name, options in _RECIPES.items():
-            with rows.attempt(device, f"the recipe {name}"):
+            with (
+                rows.attempt(device, f"the recipe {name}"),
+                noting_ignored_fast_accumulation(rows, device),
+            ):
                 there, here = (explain(a, b, device=d, **options) for d in (home, device))
                 pairs = compare(a, b, devices=[home, device], **options).pairs
                 needed = tolerance(a, b, devices=device, against=home, seeds=seeds, **options)

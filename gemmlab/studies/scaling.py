@@ -21,7 +21,13 @@ from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
-from gemmlab.studies.fp8 import Inputs, fp8_formats, layers, padded
+from gemmlab.studies.fp8 import (
+    Inputs,
+    fp8_formats,
+    layers,
+    noting_ignored_fast_accumulation,
+    padded,
+)
 from gemmlab.studies.inputs import Layer
 
 # Each recipe's granularity for a and for b, and its other arguments to quantize.
@@ -147,7 +153,7 @@ def accumulation_sweep(
         truth = exact_matmul(*padded(layer.a, layer.b)).numpy()
         a, b = _quantized(layer, "tensor", e4m3)
         for device, (mode, fast) in product(targets, [("fast", True), ("default", False)]):
-            with rows.attempt(device, e4m3):
+            with rows.attempt(device, e4m3), noting_ignored_fast_accumulation(rows, device):
                 result = scaled_mm(a, b, device=device, out_dtype="float32", use_fast_accum=fast)
                 errors = result.errors()
                 # The padding's columns are exact zeros, which would dilute a mean.

@@ -122,7 +122,8 @@ def split_sweep(
     """Errors for each count of splits and each reduction. `variant` is that of `error_sweep`.
 
     `splits` is the count of chains that K has room for. A live library chooses for itself, so its
-    rows have no count, and torch's flag on or off in place of a reduction.
+    rows have no count, and torch's flag on or off in place of a reduction. ROCm's libraries never
+    get that flag, so they have one row.
     """
     targets, rows = as_devices(devices), Rows()
     length = whole_number(length, "length")
@@ -139,10 +140,9 @@ def split_sweep(
             for (chains, n), reduction in product(schedules.items(), reductions)
         ]
         if isinstance(device, LiveDevice):
-            runs = [
-                (np.nan, f"flag {state}", replace(device, reduced_precision_reduction=flag), None)
-                for state, flag in (("off", False), ("on", True))
-            ]
+            runs = [(np.nan, how, target, None) for how, target in _flag_settings(device).items()]
+            if not device.has_cublas:
+                rows.leave_out(device, "the reduced-precision flag, which only cuBLAS gets")
         with rows.attempt(device, _describe(trial.fmt, variant)):
             for count, reduction, target, schedule in runs:
                 result = _multiply(trial, target, variant, schedule)
@@ -183,6 +183,14 @@ def _trials(
             yield _Trial(
                 {"format": fmt, "input": name, "k": length, "seed": seed}, get_format(fmt), a, b
             )
+
+
+def _flag_settings(device: LiveDevice) -> dict[str, LiveDevice]:
+    on = replace(device, reduced_precision_reduction=True)
+    if device.is_rocm:
+        return {"the library's own": on}
+    off = replace(device, reduced_precision_reduction=False) if device.has_cublas else on
+    return {"flag off": off, "flag on": on}
 
 
 def _multiply(

@@ -59,8 +59,8 @@ def _run(
 def pytorch_fp8_cases(devices: Devices, *, seed: int = 0) -> pd.DataFrame:
     """One row for each of PyTorch's FP8 cases: what upstream expects, and what happens.
 
-    A device without FP8 refuses them all, as upstream expects. A live device is held to what
-    upstream expected of CUDA, although today's torch returns no native amax.
+    A device without FP8 refuses them all, as upstream expects. A live GPU is held to what
+    upstream expects of its architecture, except where that needs a native amax.
     """
     targets, rows = as_devices(devices), []
     for device, case in product(targets, pytorch_fp8.CASES):

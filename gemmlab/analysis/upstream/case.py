@@ -10,11 +10,23 @@ import torch
 from gemmlab.analysis.budget import blame
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices.device import Device
+from gemmlab.devices.registry import packaged_like
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.result import Result
 from gemmlab.ops.stages import UNSEEN
 
 _CHUNK = 1 << 22
+
+
+def profile_name(device: Device | LiveDevice) -> str:
+    """The packaged profile whose expectations hold for the device's hardware; empty if none."""
+    if isinstance(device, LiveDevice):
+        known = packaged_like(device.architecture)
+    elif device.profile.architecture:
+        known = packaged_like(device)
+    else:
+        return device.name
+    return known.name if known else ""
 
 
 class Run(NamedTuple):

@@ -87,16 +87,19 @@ class _Product:
 
 
 def _addmm(size: int, dtype: str, reduced: bool, split: bool, run: Run) -> Iterator[Check]:
-    device = run.device
+    device, note = run.device, ""
     if isinstance(device, LiveDevice):
         if split:
             return
-        device = replace(device, reduced_precision_reduction=reduced)
+        if device.has_cublas:
+            device = replace(device, reduced_precision_reduction=reduced)
+        elif dtype != "float32":
+            note = "this library never gets the reduced-precision flag"
     beta = cast(np.random.default_rng(run.seed).uniform(-9, 9), dtype).item()
     data = _Product(run, (size + 1, size, size + 2), dtype, (-9, 9), beta)
     schedule = WHAT_IF_SPLIT if split else None
     result = addmm(data.c, data.a, data.b, beta=beta, device=device, schedule=schedule)
-    yield data.against_cpu("addmm", result)
+    yield replace(data.against_cpu("addmm", result), note=note)
 
 
 def _alignment(run: Run) -> Iterator[Check]:

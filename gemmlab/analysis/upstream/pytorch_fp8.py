@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
+from gemmlab.analysis.upstream.case import profile_name
 from gemmlab.backends.live_device import LiveDevice
 from gemmlab.devices.device import Device
+from gemmlab.devices.scaled_rules import scaled_library
 from gemmlab.errors import RefusedError
 from gemmlab.formats.cast import cast
 from gemmlab.ops.result import Result
@@ -38,29 +40,48 @@ class Setup:
 
 @dataclass(frozen=True)
 class Case:
-    """`holds` makes the assertions. `elsewhere` is what upstream expects on other profiles."""
+    """`holds` makes the assertions. `elsewhere` is what upstream expects on other profiles.
+
+    A live GPU is held to the expectations of its architecture's profile.
+    """
 
     name: str
     holds: Callable[[Setup], bool]
     expected: str = PASSES
     elsewhere: dict[str, str] = field(default_factory=dict)
     blame: str = "output rounding"  # if it fails
+    needs_native_amax: bool = False
 
     def run(
         self, device: Device | LiveDevice, like: Device | LiveDevice, seed: int
     ) -> tuple[str, str, str]:
         """What upstream expects, the outcome, and the reason for a refusal.
 
-        A live device gets the formats of `like`'s vendor.
+        The CPU gets the formats of `like`'s vendor.
         """
-        expected = self.elsewhere.get(device.name, self.expected)
-        if isinstance(device, Device) and not device.recipes:
-            expected = REFUSED
-        setup = Setup(device, *(like if device.is_live else device).fp8_formats, seed)
+        expected = self._expected_on(device)
+        is_cpu = isinstance(device, LiveDevice) and device.architecture == "cpu"
+        setup = Setup(device, *(like if is_cpu else device).fp8_formats, seed)
         try:
             return expected, PASSES if self.holds(setup) else FAILS, ""
         except RefusedError as error:
             return expected, REFUSED, str(error)
+
+    def _expected_on(self, device: Device | LiveDevice) -> str:
+        if isinstance(device, Device):
+            if not device.recipes:
+                return REFUSED
+            if self.needs_native_amax and scaled_library(device).amax != "native":
+                return NOT_ASSERTED
+            return self.elsewhere.get(profile_name(device), self.expected)
+        if not device.has_scaled_matmul:
+            return REFUSED
+        if self.needs_native_amax:  # torch returns none
+            return NOT_ASSERTED
+        name = profile_name(device)
+        if not name and self.expected == REFUSED and not device.has_cublas:
+            return NOT_ASSERTED  # the refusals are CUDA's, and nothing is known of this device's
+        return self.elsewhere.get(name, self.expected)
 
 
 def _identity(size: int, formats: str, out: str | None, setup: Setup) -> bool:
@@ -71,6 +92,8 @@ def _identity(size: int, formats: str, out: str | None, setup: Setup) -> bool:
 
 
 def _scale(fast: bool, setup: Setup) -> bool:
+    if isinstance(setup.device, LiveDevice) and not setup.device.has_cublas:
+        fast = False  # the same call, as torch would not pass it on
     halves = np.full((16, 16), 0.5)
     formats = "e4m3 e4m3" if setup.e4m3.endswith("fnuz") else "e4m3 e5m2"
     run = partial(setup.multiply, halves, halves, formats, use_fast_accum=fast)
@@ -128,7 +151,7 @@ CASES = (
     Case("identity into float32", partial(_identity, 96, "e4m3 e4m3", "float32")),
     Case("scales 1.5 and 0.66", partial(_scale, False)),
     Case("the same, fast accumulation", partial(_scale, True)),
-    Case("a bias of 4 raises amax by 4", _bias, PASSES, {"mi300-rocm6.0": NOT_ASSERTED}, "amax"),
+    Case("a bias of 4 raises amax by 4", _bias, blame="amax", needs_native_amax=True),
     Case("M = 17", partial(_seventeen_rows, False)),
     Case("M = 17, with a bias", partial(_seventeen_rows, True)),
     Case("a bias of −3 gives amax 3", _negative_bias),

@@ -1,0 +1,45 @@
+"""What torch's CUDA build does with block scales, whatever the chip could do.
+
+An architecture is named as the vendor's compiler names it, such as sm_90 or gfx942. The rules are
+those of PyTorch's ScaledBlas.cpp and CUDABlas.cpp.
+"""
+
+import re
+
+from gemmlab.formats.records import BFLOAT16, Format
+
+
+def compute_capability(architecture: str) -> int:
+    """90 for sm_90, and 0 for anything that is not an NVIDIA GPU."""
+    found = re.fullmatch(r"sm_(\d+)[a-z]?", architecture)
+    return int(found[1]) if found else 0
+
+
+def scaled_refusal(architecture: str, recipe: str, output: Format, fast_accumulation: bool) -> str:
+    """Why torch does not run these block scales on this NVIDIA GPU; empty if it does."""
+    major = compute_capability(architecture) // 10
+    if not major:
+        return ""
+    if recipe in ("1x128", "128x128"):
+        if major != 9:
+            return f"torch runs {recipe} scaling on compute capability 9.0 only"
+        if fast_accumulation:
+            return f"torch refuses use_fast_accum with {recipe} scaling"
+    if recipe in ("mxfp8", "nvfp4") and major < 10:
+        return f"torch runs {recipe} scaling from compute capability 10.0 on"
+    if recipe == "mxfp4":
+        if major != 10:
+            return "torch runs mxfp4 scaling on B200 and B300 only"
+        if output != BFLOAT16:
+            return f"torch's mxfp4 kernel writes bfloat16 only, not {output.name}"
+    return ""
+
+
+def drops_bias(architecture: str, recipe: str) -> bool:
+    """Whether torch checks the bias, and then calls a kernel that takes none."""
+    return recipe == "mxfp4" and compute_capability(architecture) > 0
+
+
+def ignores_fast_accumulation(architecture: str, recipe: str) -> bool:
+    """Whether torch accepts use_fast_accum and does not pass it on to the library."""
+    return recipe == "mxfp8" or not compute_capability(architecture)
