@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -124,7 +125,12 @@ class Experiments:
 
 def predict(unit: Unit, terms: Terms, fmt: Format) -> float:
     """The plain chain, with each run of empty blocks taken as one."""
-    total, done = 0.0, 0
+    return _predict(unit, tuple(terms.items()), fmt)
+
+
+@lru_cache(maxsize=1 << 15)  # a probe holds a good candidate against the same designs many times
+def _predict(unit: Unit, items: tuple[tuple[int, tuple[float, float]], ...], fmt: Format) -> float:
+    terms, total, done = dict(items), 0.0, 0
     for index, positions in _blocks(terms, unit.block):
         if index > done > 0:
             total = plain.chain(unit, [0.0], [0.0], total, (fmt, fmt))
