@@ -78,12 +78,14 @@ def table(
     caption: str,
     *,
     columns: Mapping[str, Column] | None = None,
+    rename: Mapping[str, Column] | None = None,
     evidence: pd.DataFrame | str | None = None,
     machine_dependent: Sequence[str] = (),
 ) -> None:
     """A numbered table, which a report also saves as tables/NAME.csv and tables/NAME.tex.
 
     `columns` maps those to print to a heading, or to a heading and a function that writes a value.
+    By default all are printed, and `rename` is such a map for only some of them.
     `evidence` is the study's table that the numbers came from, or "exact" if no device takes part.
     The caption gets its labels, or by default those of `frame`.
     """
@@ -91,8 +93,9 @@ def table(
     payload = _attachment(frame, name, machine_dependent)
     numbers = compared_numbers(frame, payload["machine_dependent"])
     shown: dict[str, Column] = {heading(key): spec for key, spec in (columns or {}).items()}
-    require_columns(frame, shown)
     shown = shown or {column: column.replace("_", " ") for column in frame}
+    shown |= {heading(key): spec for key, spec in (rename or {}).items()}
+    require_columns(frame, shown)
 
     source, sections = evidence_rows(evidence, frame), []
     devices = set(frame.get("device", ()))

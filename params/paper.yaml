@@ -1,0 +1,12 @@
+# gemmlab report --device h100,mi300 --params params/paper.yaml
+format_version: 1
+layout: paper
+studies: [template]
+title: Splitting the sum on two GPUs
+authors: []
+abstract: >
+  A long sum on a matrix unit gathers rounding errors. We emulate float16 products bit by bit, and
+  compare one chain with several.
+bibliography: null  # your own .bib file, from this folder
+
+chains: [1, 2, 4, 8, 16]  # from the notebook's parameters cell
