@@ -22,5 +22,5 @@ dependencies:
   - pypandoc
   - pytorch-cpu>=2.9
   - pyyaml>=6
-  - safetensors>=0.4
+  - safetensors>=0.8
   - typst-py>=0.14
