@@ -10,11 +10,12 @@ import os
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-import stand_in_checks as checks
 import torch
 from torch.nn import functional
 
 import gemmlab as gl
+
+import stand_in_checks as checks
 
 # What torch reports of each GPU: its name, its compute capability and, on ROCm, its architecture.
 PROPERTIES = {

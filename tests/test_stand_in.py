@@ -7,13 +7,13 @@ from itertools import product
 
 import pytest
 import torch
-from stand_in import install
 
 import gemmlab as gl
 from gemmlab.cli import main
 from gemmlab.hardware import record as recorder
 from gemmlab.hardware.recording import read_recording, write_recording
 
+from stand_in import install
 from support import assert_same_bits, randn
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -7,12 +7,12 @@ from collections import Counter
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from stand_in import install
 
 import gemmlab as gl
 from gemmlab.analysis.upstream import clml, integer_weights, pytorch
 from gemmlab.cli import main
 
+from stand_in import install
 from support import ROOT
 
 TINY = {"lengths": [8, 300], "length": 130, "split_length": 130, "size": 4, "seeds": [0]}
