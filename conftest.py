@@ -15,6 +15,11 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
+# With several workers, each has a core or so. Its kernels and subprocesses inherit these.
+if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
+    for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
 # It downloads a model, and its numbers vary with the CPU; tests/test_notebooks.py runs it.
 collect_ignore = ["notebooks/model_drift.ipynb"]
 

@@ -7,6 +7,12 @@ import time
 import nbformat
 from pypdf import PdfReader
 
+# Parameters that make the shipped studies small.
+TINY = {"lengths": [8, 300], "length": 130, "split_length": 130, "size": 4, "seeds": [0]}
+TINY |= {"batches": [8, 40], "splits": [1, 2], "tolerance_seeds": 5, "sample_work": 1e5}
+TINY |= {"level_powers": [-40, -2, 2], "bias_trials": 3, "steps": 14, "sum_lengths": [64, 256]}
+TINY |= {"scale_powers": [-2, 0, 20], "weight_powers": [-12, 0], "k": 64}
+
 
 def write_notebook(path, title, *code, takes=()):
     new = nbformat.v4

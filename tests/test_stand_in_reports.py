@@ -12,22 +12,9 @@ import gemmlab as gl
 from gemmlab.analysis.upstream import clml, integer_weights, pytorch
 from gemmlab.cli import main
 
+from projects import TINY
 from stand_in import install
 from support import ROOT
-
-TINY = {"lengths": [8, 300], "length": 130, "split_length": 130, "size": 4, "seeds": [0]}
-TINY |= {"batches": [8, 40], "splits": [1, 2], "tolerance_seeds": 5, "sample_work": 1e5}
-# Sweeps that no parameter of a report shortens.
-FEWER = {
-    "amax_sweep": {"levels": [2.0**-40, 0.3, 3.0]},
-    "amax_bias_case": {"trials": 3},
-    "delayed_scaling": {"steps": 14},
-    "dequant_sweep": {"lengths": [64, 256]},
-}
-
-
-def overriding(study, options):
-    return lambda *devices, **given: study(*devices, **given | options)
 
 
 @pytest.fixture
@@ -54,8 +41,6 @@ def test_a_whole_live_report_raises_no_false_alarm(
     # Drawing is most of a small report's time.
     for plot in ("curves", "dots"):
         monkeypatch.setattr(gl.plots, plot, lambda *_, **__: Figure(figsize=(1, 1)))
-    for study, fewer in FEWER.items():
-        monkeypatch.setattr(gl.studies, study, overriding(getattr(gl.studies, study), fewer))
     (tmp_path / "tiny.yaml").write_text(json.dumps(TINY))
     flags = [f"--params={tmp_path}/tiny.yaml", f"--out={tmp_path}", f"--project={ROOT}"]
     assert main(["report", f"--device={name}", "--live=cuda:0", "--jobs=1", *flags]) == 0

@@ -17,6 +17,7 @@ from gemmlab.formats.rounding import flushes_subnormals, require_subnormals
 T = TypeVar("T")
 
 _GRAIN = 1 << 15  # torch copies fewer elements than this on the calling thread
+_WORTH_A_TEAM = 1 << 22  # elements; starting a team takes milliseconds
 _LARGEST_SUBNORMAL_WORD = (1 << 23) - 1
 
 
@@ -29,7 +30,15 @@ def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A copy of a CPU tensor in `dtype`."""
     if x.numel() < _GRAIN:
         return x.to(dtype, copy=True)
-    return on_fresh_thread(lambda: x.to(dtype, copy=True))
+    if x.dim() == 2 and not x.is_contiguous() and x.T.is_contiguous():
+        return converted(x.T, dtype).T
+    if x.numel() > _WORTH_A_TEAM or not x.is_contiguous():
+        return on_fresh_thread(lambda: x.to(dtype, copy=True))
+    copy = torch.empty_like(x, dtype=dtype)
+    pieces = (whole.view(-1).split(_GRAIN // 2) for whole in (copy, x))
+    for target, source in zip(*pieces, strict=True):
+        target.copy_(source)
+    return copy
 
 
 def to_float32(x: torch.Tensor) -> np.ndarray:

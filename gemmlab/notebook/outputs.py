@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from gemmlab.errors import InputError, require_columns, unknown_name, warn
 from gemmlab.notebook.captions import evidence_rows, state_evidence
 from gemmlab.notebook.frames import cell_writer, compared_numbers, flat, heading, to_csv
-from gemmlab.notebook.wording import join, literal
+from gemmlab.notebook.wording import literal
 from gemmlab.plots.style import styled
 
 MIME = "application/vnd.gemmlab+json"
@@ -56,8 +56,8 @@ def not_run(*tables: pd.DataFrame) -> None:
         for device, what in frame.attrs.get("not_run", ()):
             missing.setdefault(device, []).append(what)
     for device, items in missing.items():
-        listed = join(map(literal, items))
-        text(f"Left out, as it is not available on {literal(device)}: {listed}.")
+        listed = "; ".join(dict.fromkeys(map(literal, items)))
+        text(f"Not run on {literal(device)}: {listed}.")
 
 
 def data(frame: pd.DataFrame, name: str, *, machine_dependent: Sequence[str] = ()) -> None:
@@ -153,6 +153,7 @@ def figure(
         "caption": caption,
         "evidence": statement.text,
         "devices": statement.devices,
+        "is_tall": bool(drawing.get_figheight() > drawing.get_figwidth() / 3),
         "pdf": encoded("pdf", metadata={"CreationDate": None}),
     }
     drawing.set_layout_engine("none")  # the PDF's layout serves the PNG too

@@ -83,8 +83,6 @@
   heading(numbering: none)[Summary of findings]
   set text(size: 10pt)
   entries
-  // A summary that fills most of its page has it to itself.
-  context if here().position().y > 20cm { pagebreak(weak: true) }
 }
 
 // The chapter's question, from the last top-level heading before its end, and its answer.
@@ -93,7 +91,7 @@
   let number = if chapter.numbering != none {
     numbering(chapter.numbering, ..counter(heading).at(chapter.location()))
   }
-  block(above: 0.8em, below: 0.8em)[#link(chapter.location(), strong[#number #chapter.body]) #answer]
+  block(above: 1em, below: 1em)[#link(chapter.location(), strong[#number #chapter.body]) #answer]
 }
 
 #let finding(body) = block(
@@ -107,6 +105,7 @@
   #figure(
     image("figures/" + record.name + ".pdf", width: 100%),
     caption: captioned(record, caption),
+    placement: if record.floats { auto },
   )
   #label("fig-" + record.name)
 ]

@@ -23,6 +23,7 @@ from gemmlab.report.latex import booktabs
 from gemmlab.report.markdown import Converter, text_with_citations
 
 _TEMPLATE = Path(__file__).with_name("template.typ")
+_FINDINGS_OF_A_PAGE = 6  # fewer share their page with the first chapter
 _PRINTED = ("name", "evidence", "sections", "header", "rows", "numeric")
 
 
@@ -31,7 +32,8 @@ def write_attachments(chapters: list[Chapter], folder: Path) -> None:
     for name in ("tables", "figures"):
         (folder / name).mkdir()
     for block in (block for chapter in chapters for block in chapter.blocks):
-        files, name = {}, block.payload.get("name")
+        files: dict[str, bytes] = {}
+        name = block.payload.get("name")
         if block.kind in ("table", "data"):
             files[f"tables/{name}.csv"] = block.payload["csv"].encode()
         if block.kind == "table":
@@ -53,7 +55,8 @@ def typeset(job: Job, manifest: dict[str, Any], chapters: list[Chapter], folder:
     layout = job.parameters.layout
     parts = [f"#show: {layout}.with({_value(front.title_page(job, manifest))}, {abstract})"]
     if layout == "paper":
-        parts += [_source(block, converter) for chapter in chapters for block in chapter.blocks]
+        blocks = (block for chapter in chapters for block in chapter.blocks)
+        parts += [_source(block, converter, floats=False) for block in blocks]
         parts.append(converter.to_typst(front.method_note(job, manifest), "the note on method"))
     else:
         parts += _report_body(chapters, converter)
@@ -81,12 +84,15 @@ def typeset(job: Job, manifest: dict[str, Any], chapters: list[Chapter], folder:
 
 def _report_body(chapters: list[Chapter], converter: Converter) -> list[str]:
     """The summary page, the chapters and the appendices."""
-    overview, findings, body, appendices = [], [], [], []
+    overview: list[str] = []
+    findings: list[str] = []
+    body: list[str] = []
+    appendices: list[str] = []
     for number, chapter in enumerate(chapters):
         answers = []
         parts = appendices if chapter.name in APPENDICES else body
         for block in chapter.blocks:
-            source = _source(block, converter)
+            source = _source(block, converter, floats=not block.is_summary)
             (overview if block.is_summary else parts).append(source)
             if block.kind in ("finding", "skip") and not block.is_summary:
                 is_boxed = block.kind == "finding"
@@ -95,10 +101,13 @@ def _report_body(chapters: list[Chapter], converter: Converter) -> list[str]:
         if answers:
             findings.append(f"#summary-entry(<chapter-{number}>)[{' '.join(answers)}]")
     summary = "\n\n".join(["#summary[", *overview, *findings, "]"]) if overview or findings else ""
+    if len(findings) >= _FINDINGS_OF_A_PAGE:
+        summary += "\n#pagebreak(weak: true)"
     return [summary, *body, "#show: appendices" if appendices else "", *appendices]
 
 
-def _source(block: Block, converter: Converter) -> str:
+def _source(block: Block, converter: Converter, *, floats: bool) -> str:
+    """If a tall figure `floats`, it goes to the top or the bottom of a page, and text fills the gap."""
     if block.kind == "data":
         return ""
     if block.kind not in ("table", "figure"):
@@ -107,6 +116,8 @@ def _source(block: Block, converter: Converter) -> str:
     converter.labels.append(f"{block.kind[:3]}-{block.payload['name']}")
     caption = converter.to_typst(block.payload["caption"], block.place).strip()
     record = {key: value for key, value in block.payload.items() if key in _PRINTED}
+    if block.kind == "figure":
+        record["floats"] = floats and block.payload.get("is_tall", False)
     return f"#report-{block.kind}({_value(record)})[{caption}]"
 
 
