@@ -113,7 +113,7 @@
 #let text-width = 16cm
 
 #let report-table(record, caption) = {
-  show figure: set block(breakable: record.rows.len() > 6)
+  show figure: set block(breakable: record.rows.len() > 24)
   let across = record.header.len()
   let body = ()
   for (i, row) in record.rows.enumerate() {
@@ -139,7 +139,10 @@
     cells((8.5pt, 8pt, 7.5pt).find(size => size == 7.5pt or fits(size)))
   }
   [
-    #figure(fitted, kind: table, caption: captioned(record, caption))
+    #figure(
+      fitted, kind: table, caption: captioned(record, caption),
+      placement: if record.floats { auto },
+    )
     #label("tab-" + record.name)
   ]
 }

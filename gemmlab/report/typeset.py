@@ -6,6 +6,7 @@ strings and so stays text.
 
 import base64
 import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import typst
 
 from gemmlab.errors import ReportError, first_line
 from gemmlab.files.text import read_text
+from gemmlab.notebook.wording import join
 from gemmlab.report import front
 from gemmlab.report.bibliography import to_bibtex
 from gemmlab.report.chapters import Block, Chapter
@@ -24,6 +26,7 @@ from gemmlab.report.markdown import Converter, text_with_citations
 
 _TEMPLATE = Path(__file__).with_name("template.typ")
 _FINDINGS_OF_A_PAGE = 6  # fewer share their page with the first chapter
+_ROWS_THAT_FLOAT = range(8, 25)  # a shorter table leaves a small gap, and a longer one is broken
 _PRINTED = ("name", "evidence", "sections", "header", "rows", "numeric")
 
 
@@ -56,7 +59,7 @@ def typeset(job: Job, manifest: dict[str, Any], chapters: list[Chapter], folder:
     parts = [f"#show: {layout}.with({_value(front.title_page(job, manifest))}, {abstract})"]
     if layout == "paper":
         blocks = (block for chapter in chapters for block in chapter.blocks)
-        parts += [_source(block, converter, floats=False) for block in blocks]
+        parts += [_source(block, converter) for block in blocks]
         parts.append(converter.to_typst(front.method_note(job, manifest), "the note on method"))
     else:
         parts += _report_body(chapters, converter)
@@ -91,23 +94,41 @@ def _report_body(chapters: list[Chapter], converter: Converter) -> list[str]:
     for number, chapter in enumerate(chapters):
         answers = []
         parts = appendices if chapter.name in APPENDICES else body
-        for block in chapter.blocks:
-            source = _source(block, converter, floats=not block.is_summary)
-            (overview if block.is_summary else parts).append(source)
-            if block.kind in ("finding", "skip") and not block.is_summary:
-                is_boxed = block.kind == "finding"
-                answers.append(source.removeprefix("#finding[")[:-1] if is_boxed else source)
+        overview += [_source(block, converter) for block in chapter.blocks if block.is_summary]
+        printed = [b for b in chapter.blocks if not b.is_summary and b.kind != "data"]
+        for floats, blocks in groupby(printed, _floats):
+            if floats:
+                _add_floats(list(blocks), parts, converter)
+                continue
+            for block in blocks:
+                parts.append(_source(block, converter))
+                if block.kind in ("finding", "skip"):
+                    answers.append(converter.to_typst(block.payload["markdown"], block.place))
         parts.append(f"#metadata(none) <chapter-{number}>")
         if answers:
-            findings.append(f"#summary-entry(<chapter-{number}>)[{' '.join(answers)}]")
+            findings.append(f"#summary-entry(<chapter-{number}>)[{''.join(answers)}]")
     summary = "\n\n".join(["#summary[", *overview, *findings, "]"]) if overview or findings else ""
     if len(findings) >= _FINDINGS_OF_A_PAGE:
         summary += "\n#pagebreak(weak: true)"
     return [summary, *body, "#show: appendices" if appendices else "", *appendices]
 
 
-def _source(block: Block, converter: Converter, *, floats: bool) -> str:
-    """If a tall figure `floats`, it goes to the top or the bottom of a page, and text fills the gap."""
+def _floats(block: Block) -> bool:
+    """Whether it goes to the top or the bottom of a page, so that no page is left half empty."""
+    if block.kind == "table":
+        return len(block.payload["rows"]) in _ROWS_THAT_FLOAT
+    return block.kind == "figure" and block.payload["is_tall"]
+
+
+def _add_floats(blocks: list[Block], parts: list[str], converter: Converter) -> None:
+    """The figures and tables, and where they stood, a sentence that points to them."""
+    targets = (f"#ref(<{block.kind[:3]}-{block.payload['name']}>)" for block in blocks)
+    follows_prose = parts and parts[-1].endswith(".\n")
+    parts.append(f"{parts.pop() if follows_prose else ''}See {join(targets)};.")
+    parts += [_source(block, converter, floats=True) for block in blocks]
+
+
+def _source(block: Block, converter: Converter, *, floats: bool = False) -> str:
     if block.kind == "data":
         return ""
     if block.kind not in ("table", "figure"):
@@ -116,8 +137,7 @@ def _source(block: Block, converter: Converter, *, floats: bool) -> str:
     converter.labels.append(f"{block.kind[:3]}-{block.payload['name']}")
     caption = converter.to_typst(block.payload["caption"], block.place).strip()
     record = {key: value for key, value in block.payload.items() if key in _PRINTED}
-    if block.kind == "figure":
-        record["floats"] = floats and block.payload.get("is_tall", False)
+    record["floats"] = floats
     return f"#report-{block.kind}({_value(record)})[{caption}]"
 
 
