@@ -1,6 +1,10 @@
+import io
 import shutil
 
 import pytest
+from matplotlib.figure import Figure
+
+from gemmlab.analysis.upstream import clml, integer_weights, pytorch
 
 from in_process import execute
 from projects import write_notebook, write_report
@@ -43,3 +47,20 @@ def shown(monkeypatch):
 def in_process(monkeypatch):
     """`gemmlab report` runs its notebooks in this process. Its folders and its cache are real."""
     monkeypatch.setattr("gemmlab.report.tasks.execute", execute)
+
+
+@pytest.fixture
+def small_cases(monkeypatch):
+    """A selection of the upstream cases, without the large ones."""
+    monkeypatch.setattr(pytorch, "CASES", [c for c in pytorch.CASES if len(c.shape) <= 11])
+    for name in ("MIXED_TYPE_CASES", "ADRENO_CASES"):
+        monkeypatch.setattr(integer_weights, name, getattr(integer_weights, name)[::19])
+    monkeypatch.setattr(clml, "CASES", clml.CASES[4::7])
+
+
+@pytest.fixture
+def no_rendering(monkeypatch):
+    """Figures are built, and saved as one blank page. Rendering is most of a small study's time."""
+    page = io.BytesIO()
+    Figure(figsize=(6, 1)).savefig(page, format="pdf")
+    monkeypatch.setattr(Figure, "savefig", lambda _, file, **__: file.write(page.getvalue()))

@@ -16,6 +16,8 @@ RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((3, 5)), RNG.standard_normal((4, 5))
 SQUARE = RNG.standard_normal((5, 5))
 
+from projects import pdf_text
+
 
 def load(tmp_path, operands=None, **arrays):
     np.savez(tmp_path / "layer.npz", **arrays)
@@ -177,9 +179,10 @@ def test_nothing_is_guessed(tmp_path, arrays, operands, message):
 
 
 @pytest.mark.network
-def test_a_distilgpt2_layer_goes_from_the_hub_to_a_report(distilgpt2, tmp_path, capsys):
+def test_a_distilgpt2_layer_goes_from_the_hub_to_a_report(
+    distilgpt2, tmp_path, capsys, in_process, small_cases
+):
     import transformers
-    from pypdf import PdfReader
 
     file = tmp_path / "layer.safetensors"
     command = ["extract", distilgpt2, "--out", str(file), "--layer"]
@@ -208,8 +211,9 @@ def test_a_distilgpt2_layer_goes_from_the_hub_to_a_report(distilgpt2, tmp_path, 
     save_file({f"h.0.c_proj.{k}": v for k, v in packed.items()}, tmp_path / "awq/model.safetensors")
     (tmp_path / "awq/quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128}')
     options = ["--preset=quick", "--study=tensors", f"--tensors={file}", f"--out={tmp_path}"]
-    options += [f"--checkpoint={tmp_path}/awq", "--layer=c_proj"]
+    (tmp_path / "p.yaml").write_text("{sample_work: 1e6, length: 64, seeds: 0, sum_lengths: 64}")
+    options += [f"--params={tmp_path}/p.yaml", f"--checkpoint={tmp_path}/awq", "--layer=c_proj"]
     assert main(["report", "--device=mi300", *options]) == 0
-    text = " ".join(page.extract_text() for page in PdfReader(tmp_path / "mi300/report.pdf").pages)
+    text = " ".join(pdf_text(tmp_path / "mi300"))
     assert "6×3072×768" in text and "layer.safetensors" in text
-    assert "on the given layer" in text and "768×3072 int4 weights" in text
+    assert "layer int4" in text and "768×3072 int4 weights" in text

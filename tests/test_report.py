@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,36 +14,45 @@ import pytest
 from pypdf import PdfReader
 
 import gemmlab as gl
+from gemmlab.analysis.upstream import pytorch
 from gemmlab.cli import main
 from gemmlab.report.environment import usable_cores
 
-from projects import arguments, eventually, pdf_text, snapshot, write_notebook
+from projects import TINY, arguments, eventually, pdf_text, snapshot, write_notebook
 from support import ROOT
 
+ALL_CASES = pytorch.CASES
 AWKWARD = r"#1 $x$ @me _a_ <b> \c *d*"
 
 
-def test_the_quick_report_by_make(tmp_path):
+def test_make_passes_its_variables_on_as_they_are(tmp_path):
     out = tmp_path / "it's $(a) b"
     if not (ROOT / ".venv" / ".ready-report").exists():
         pytest.skip("needs the environment that `make setup` creates")
-    command = [
-        "make",
-        "-o",
-        ".venv/.ready-report",
-        "report",
-        "DEVICE=MI300X",
-        "PRESET=quick",
-        f"OUT={out}",
-    ]
+    given = ["DEVICE=MI300X", "PRESET=quick", "PARAMS=params/paper.yaml", f"OUT={out}"]
+    command = ["make", "-o", ".venv/.ready-report", "report", *given]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "error_growth" in done.stdout and "warning" not in done.stderr
+    assert "template" in done.stdout and "warning" not in done.stderr
+    assert json.loads((out / "mi300/manifest.json").read_text())["preset"] == "quick"
 
-    folder = out / "mi300"
+
+def test_the_whole_report(tmp_path, capsys, in_process, small_cases, monkeypatch):
+    largest = [case for case in ALL_CASES if "10000×" in case.shape and case.format == "float16"]
+    monkeypatch.setattr(pytorch, "CASES", [*pytorch.CASES, *largest])
+    (tmp_path / "p.yaml").write_text(json.dumps({k: v for k, v in TINY.items() if k != "seeds"}))
+    flags = [f"--params={tmp_path}/p.yaml", f"--out={tmp_path}", f"--project={ROOT}"]
+    assert main(["report", "--device=MI300X", "--preset=quick", *flags]) == 0
+    printed = capsys.readouterr()
+    assert "error_growth" in printed.out and "warning" not in printed.err
+
+    folder = tmp_path / "mi300"
     pages = pdf_text(folder)
     assert "Emulated, not measured" in pages[0]
     assert pages[1].count("(emulated)") >= 4
+    assert "Which step makes the error" in pages[1] and pages[2].count("1 Method") == 1
+    assert not re.search("MI250|Adreno", pages[1], re.IGNORECASE)
+    assert "Rule B. " in pages[2] and "′" not in " ".join(pages)
     for part in (
         "Summary of findings",
         "Contents",

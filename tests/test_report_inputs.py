@@ -69,7 +69,7 @@ by \eqref{sum}. Ask @me, or look in C:\data for \textbf{this}.""",
     assert main(arguments(project)) == 0
     text = " ".join(pdf_text(project / "out/h100"))
     assert (
-        "As Ozaki et al. (2012) show see (Higham & Mary, 2019, p. 3), and (Xie et al., 2025)"
+        "As Ozaki et al. (2012) show see (Higham and Mary 2019, p. 3), and (Xie et al. 2025)"
         in text
     )
     assert "H100’s sum is" in text and "begin" not in text and text.count("(1)") == 2

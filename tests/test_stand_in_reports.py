@@ -9,21 +9,12 @@ import pytest
 from matplotlib.figure import Figure
 
 import gemmlab as gl
-from gemmlab.analysis.upstream import clml, integer_weights, pytorch
+from gemmlab.analysis.upstream import pytorch
 from gemmlab.cli import main
 
 from projects import TINY
 from stand_in import install
 from support import ROOT
-
-
-@pytest.fixture
-def small_cases(monkeypatch):
-    """A live GPU computes each case whole, and the stand-in would have to emulate all of that."""
-    monkeypatch.setattr(pytorch, "CASES", [c for c in pytorch.CASES if len(c.shape) <= 11])
-    for name in ("MIXED_TYPE_CASES", "ADRENO_CASES"):
-        monkeypatch.setattr(integer_weights, name, getattr(integer_weights, name)[::19])
-    monkeypatch.setattr(clml, "CASES", clml.CASES[4::7])
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,10 @@ def state_evidence(rows: pd.DataFrame | None, name: str) -> Statement:
     sharing: dict[str, list[str]] = {}  # the devices of which the same is said
     rows = rows.assign(device=rows.device.mask(rows.unit_evidence == EXACT, ""))
     for (device, _), own in rows.groupby(["device", rows.unit_evidence == EXACT], sort=False):
-        sharing.setdefault(_about_one_device(own), []).append(device)
-    named = [device for devices in sharing.values() for device in devices if device]
+        is_emulated = own.unit_evidence.isin(MEANINGS.keys() - {MEASURED}).all()
+        suffix = " (emulated)" if device and is_emulated and "(" not in device else ""
+        sharing.setdefault(_about_one_device(own), []).append(device + suffix)
+    named = [device for device in rows.device.unique() if device]
     if len(sharing) == 1 and not named:
         return Statement(f"Evidence: {next(iter(sharing))}", [])
     sentences = (f"{_named_together(devices)}: {said}" for said, devices in sharing.items())
@@ -92,6 +94,6 @@ def _about_one_device(rows: pd.DataFrame) -> str:
 
 def _named_together(devices: list[str]) -> str:
     suffix = " (emulated)"
-    if all(device.endswith(suffix) for device in devices):
+    if all(device.endswith(suffix) and device.count("(") == 1 for device in devices):
         return join(device.removesuffix(suffix) for device in devices) + suffix
     return join(device or "the other rows" for device in devices)

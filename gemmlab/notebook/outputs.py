@@ -102,8 +102,10 @@ def table(
     if source is not None and devices and devices <= set(source.get("device", ())):
         source = source[source["device"].isin(devices) | source["device"].isna()]
     statement = state_evidence(source, f"the table {name}")
-    if "device" in shown and len(shown) > 1 and devices <= set(statement.devices):
-        # The evidence line names a lone device, and several get a heading each.
+    is_a_row_each = len(frame) == len(devices) > 1
+    are_named = devices <= set(statement.devices)
+    if "device" in shown and len(shown) > 1 and are_named and not is_a_row_each:
+        # The evidence line names a lone device, and those of several rows get a heading each.
         del shown["device"]
         if len(devices) > 1:
             frame = pd.concat(part for _, part in frame.groupby("device", sort=False))

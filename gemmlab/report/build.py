@@ -78,7 +78,8 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
     for job in jobs:
         live = f", beside {job.live.title} live" if job.live else ""
         subject = f"{job.device.title}, emulated{live}"
-        print("their comparison, emulated, on synthetic inputs" if job.others else subject)
+        names = ", ".join(other.device.name for other in job.others)
+        print(f"{names}, emulated, side by side" if job.others else subject)
     total, count = sum(len(job.notebooks) for job in jobs), 0
     print(f"preset {jobs[0].preset}: {total} notebooks, {runner.description}", flush=True)
     failures: list[ReportError] = []

@@ -163,7 +163,7 @@
 #let cited(bibtex) = {
   set text(size: 9.5pt)
   set par(justify: false, spacing: 0.8em)
-  bibliography(bytes(bibtex), title: [References], style: "apa")
+  bibliography(bytes(bibtex), title: [References], style: "chicago-author-date")
 }
 
 #let numbered(equation) = {

@@ -110,7 +110,8 @@ def _labelled(name: str, values: Any) -> list[tuple[Any, Any]]:
     else:
         pairs, unnamed = [], 0
         for value in as_list(values):
-            text = _shown(value)
+            is_file = name == "device" and str(value).lower().endswith((".yaml", ".yml"))
+            text = resolve(value).name if is_file else _shown(value)
             if isinstance(text, str) and text == "<lambda>":
                 unnamed += 1
                 text = "custom" if unnamed == 1 else f"custom {unnamed}"
