@@ -23,4 +23,5 @@ dependencies:
   - pytorch-cpu>=2.9
   - pyyaml>=6
   - safetensors>=0.8
+  - tqdm>=4.60
   - typst-py>=0.14

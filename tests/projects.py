@@ -24,9 +24,10 @@ def write_notebook(path, title, *code, takes=()):
 
 
 def arguments(project, *more):
+    has_device = any(flag.startswith("--device") for flag in more)
     return [
         "report",
-        "--device=H200",
+        *([] if has_device else ["--device=H200"]),
         "--study=mine",
         f"--project={project}",
         f"--out={project}/out",

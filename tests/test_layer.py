@@ -9,14 +9,12 @@ from safetensors.torch import save_file
 import gemmlab as gl
 from gemmlab.cli import main
 
-from projects import arguments
+from projects import arguments, pdf_text
 from support import assert_same_bits
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((3, 5)), RNG.standard_normal((4, 5))
 SQUARE = RNG.standard_normal((5, 5))
-
-from projects import pdf_text
 
 
 def load(tmp_path, operands=None, **arrays):

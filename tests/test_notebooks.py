@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -83,9 +84,7 @@ def test_one_output_is_no_evidence_of_a_bias(no_rendering):
 
 @pytest.mark.parametrize("compared", [["v100", "adreno"], ["kunlun", "mi300", "mi300-rocm6.0"]])
 def test_the_comparison_stays_whole_for_other_devices(compared, no_rendering):
-    shown = run_here(
-        ROOT / "notebooks" / "comparison.ipynb", TINY | {"compared": compared}, monkeypatch
-    )
+    shown = run_here(ROOT / "notebooks" / "comparison.ipynb", TINY | {"compared": compared})
     finding = shown[0][0]["text/markdown"]
     assert "nan" not in finding and compared[0] in finding
 

@@ -42,6 +42,8 @@ def state_evidence(rows: pd.DataFrame | None, name: str) -> Statement:
     weakest = list(rows.get("evidence", ()))  # as in emulate's log
     if _LABELS[0] not in rows and weakest and set(weakest) <= set(MEANINGS):
         return Statement(f"Evidence, by the weakest stage: {join(weakest, 'or')}.", [])
+    if _LABELS[0] in rows and len(rows) and (rows[_LABELS[0]] == "").all():
+        return Statement("", [])  # every call was refused, so there is no result to label
     rows = _with_labels(rows)
     if rows.empty or (rows[_LABELS] == _NOT_STATED).any(axis=None):
         warn(
