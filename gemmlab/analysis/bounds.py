@@ -47,6 +47,11 @@ def bounds(result: Result) -> dict[str, float]:
     """
     if not isinstance(result, Result):
         raise InputError(f"bounds takes an operator's Result, not {type(result).__name__}")
+    return result_bounds(result, any_float32=False)
+
+
+def result_bounds(result: Result, *, any_float32: bool) -> dict[str, float]:
+    """With `any_float32`, the TF32 conversion counts even if these operands lose nothing in it."""
     device, truth = result.device, result._truth
     unknown = Bounds(math.nan, math.nan)._asdict()
     if not isinstance(device, Device) or not isinstance(truth, GemmTruth):
@@ -59,7 +64,8 @@ def bounds(result: Result) -> dict[str, float]:
     accumulator = get_format(result.plan["unit"]["accumulator"])
     unit = find_unit(device, problem.formats, accumulator, problem.instruction).unit
     conversion = None
-    if TF32 in problem.formats and not all(map(_is_tf32, (problem.left, problem.right))):
+    operands = problem.left, problem.right
+    if TF32 in problem.formats and (any_float32 or not all(map(_is_tf32, operands))):
         is_bare = problem.operator == "mma"
         conversion = "toward_zero" if is_bare else device.profile.library.tf32_conversion
 

@@ -1,6 +1,8 @@
 """The public quantiser."""
 
+import reprlib
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -197,19 +199,21 @@ def _block(granularity: str, shape: tuple[int, ...], axis: int) -> Block:
 def _check_options(
     fmt: Format,
     granularity: str,
-    target: object,
+    target: Any,
     margin: object,
     power_of_two: bool,
     scale: object,
     history: object,
 ) -> None:
-    if target is not None and not (isinstance(target, Real) and 0 < float(target) <= fmt.max_value):
+    if target is not None and not (isinstance(target, Real) and 0 < target <= fmt.max_value):
         raise InputError(
             f"target must be above 0 and at most {fmt.max_value:g}, the largest {fmt.name}; "
-            f"got {target!r}"
+            f"got {reprlib.repr(target)}"
         )
-    if not (isinstance(margin, Real) and abs(float(margin)) <= 256):
-        raise InputError(f"margin is a number of binades, from -256 to 256; got {margin!r}")
+    if not (isinstance(margin, Real) and abs(margin) <= 256):
+        raise InputError(
+            f"margin is a number of binades, from -256 to 256; got {reprlib.repr(margin)}"
+        )
     if scale is not None and (target or margin or power_of_two or history is not None):
         raise InputError("with scale=, leave out target, margin, power_of_two and amax_history")
     if history is not None and granularity != "tensor":

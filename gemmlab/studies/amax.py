@@ -1,13 +1,25 @@
 """The amax that is read back from a rounded output, against the one taken before the rounding."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
 from itertools import product
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import Devices, Rows, as_devices, as_list, whole_number, whole_numbers
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    Rows,
+    as_devices,
+    as_list,
+    whole_number,
+    whole_numbers,
+)
 from gemmlab.analysis.upstream.pytorch_fp8 import Setup, bias_case_amaxes
+from gemmlab.errors import InputError, NotModelledError
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, Format, get_format
 from gemmlab.limits import require_room
@@ -17,9 +29,12 @@ from gemmlab.ops.scaled import scaled_mm
 from gemmlab.powers import powers_of
 from gemmlab.quant.scales import amax_scale
 from gemmlab.studies.fp8 import fp8_formats
+from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import draw
+from gemmlab.studies.tabulate import tabulate
 
 _SIZE, _LENGTH = 16, 64
+_WIDE = ("float16", "bfloat16", "float32")
 FEEDS = ("native", "work-around, divided", "work-around, as returned")
 
 
@@ -36,64 +51,55 @@ def amax_sweep(
     it, and the bias is left out at levels that its type cannot follow. `bound` is the relative
     distance from the native amax that the roundings allow, while the output is in range.
     """
-    targets, rows = as_devices(devices), Rows()
+    targets = as_devices(devices)
     e4m3, e5m2 = fp8_formats(targets)
-    calls = [(e4m3, e4m3), (e5m2, e5m2), (e4m3, "float16"), (e4m3, "bfloat16"), (e4m3, "float32")]
-    for seed, (a_name, name), with_bias in product(
-        whole_numbers(seeds, "seeds", 0), calls, (False, True)
-    ):
+
+    def trial(seed: int, output: str, bias: bool, level: float, device: AnyDevice) -> Any:
         x, w = draw("Gaussian", _SIZE, _LENGTH, seed)
-        a, b, output = cast(x, a_name), cast(w, e4m3), get_format(name)
-        rng = np.random.default_rng(seed)
-        offsets = 8 * rng.standard_normal(_SIZE) * with_bias
+        name, fmt = e5m2 if output == e5m2 else e4m3, get_format(output)
+        a, b, is_fp8 = cast(x, name), cast(w, e4m3), fmt.bits == 8
+        offsets = 8 * np.random.default_rng(seed).standard_normal(_SIZE) * bias
         amax = np.abs(a.double().numpy() @ b.double().numpy() + offsets).max()
-        for level, device in product(as_list(levels), targets):
-            factor = float(level * output.max_value / amax)
-            is_fp8 = output.bits == 8
-            gain = 1.0 if is_fp8 else factor
-            if not is_fp8 and (
-                factor > FLOAT32.max_value or gain * np.abs(offsets).max() > output.max_value
-            ):
-                continue
-            bias = cast(gain * offsets, "float16" if is_fp8 else output) if with_bias else None
-            with rows.attempt(device, f"a {name} output{' with a bias' * with_bias}"):
-                # torch's own scale_result differs between builds, so a live device gets scale_a.
-                if device.is_live and is_fp8 and with_bias:
-                    rows.leave_out(device, f"a {name} output with a bias")
-                    continue
-                by_result = is_fp8 and not device.is_live
-                result = scaled_mm(
-                    a, b, 1.0 if by_result else factor, bias=bias, out_dtype=output, device=device,
-                    scale_result=factor if by_result else None,
-                )  # fmt: skip
-                divisor = float(np.float32(factor)) if by_result else 1.0
-                columns = {
-                    "format": a_name,
-                    "output": name,
-                    "bias": with_bias,
-                    "level": level,
-                    "seed": seed,
-                }
-                rows.add(device, result.plan, **columns, **_amaxes(result, divisor, output))
-    return rows.table()
+        factor = float(level * fmt.max_value / amax)
+        if not is_fp8:
+            if factor > FLOAT32.max_value or factor * np.abs(offsets).max() > fmt.max_value:
+                return []
+            offsets = factor * offsets
+        # torch's own scale_result differs between builds, so a live device gets scale_a.
+        if device.is_live and is_fp8 and bias:
+            raise NotModelledError("scale_a cannot stand in for scale_result with a bias")
+        by_result = is_fp8 and not device.is_live
+        result = scaled_mm(
+            a, b, 1.0 if by_result else factor, scale_result=factor if by_result else None,
+            bias=cast(offsets, "float16" if is_fp8 else fmt) if bias else None, out_dtype=fmt,
+            device=device,
+        )  # fmt: skip
+        divisor = float(np.float32(factor)) if by_result else 1.0
+        return {"format": name, **_amaxes(result, divisor, fmt)}
+
+    return tabulate(
+        trial, ["format", "output", "bias", "level", "seed"],
+        lambda row: f"a {row['output']} output" + (" with a bias" if row["bias"] else ""),
+        seed=whole_numbers(seeds, "seeds", 0), output=[e4m3, e5m2, *_WIDE], bias=(False, True),
+        level=as_list(levels), device=targets,
+    )  # fmt: skip
 
 
 def amax_bias_case(devices: Devices, *, trials: int = 200) -> pd.DataFrame:
     """How far each amax rises in PyTorch's bias case, which asserts a rise of exactly 4."""
-    targets, rows = as_devices(devices), Rows()
-    formats = fp8_formats(targets)
-    count = whole_number(trials, "trials")
+    targets = as_devices(devices)
+    formats, count = fp8_formats(targets), whole_number(trials, "trials")
     require_room(f"a study of {count} trials", 2000 * count, 0, "Take fewer trials")
-    for device, seed in product(targets, range(count)):
-        with rows.attempt(device, "the bias case"):
-            without, biased = bias_case_amaxes(Setup(device, *formats, seed))
-            for method, read in [("native", _native), ("work-around", _read_back)]:
-                if not np.isnan(before := read(without)):
-                    rows.add(
-                        device, biased.plan, format=formats[0], seed=seed, amax=method,
-                        without_bias=before, with_bias=read(biased), rise=read(biased) - before,
-                    )  # fmt: skip
-    return rows.table()
+
+    def trial(device: AnyDevice, format: str, seed: int) -> Iterator[Row]:
+        without, biased = bias_case_amaxes(Setup(device, *formats, seed))
+        for method, read in [("native", _native), ("work-around", _read_back)]:
+            old, new = read(without), read(biased)
+            if not np.isnan(old):
+                yield {"amax": method, "without_bias": old, "with_bias": new, "rise": new - old}
+
+    axes: dict[str, Any] = {"device": targets, "format": formats[:1], "seed": range(count)}
+    return tabulate(trial, ["format", "seed"], lambda _: "the bias case", **axes)
 
 
 def delayed_scaling(
@@ -125,12 +131,14 @@ def delayed_scaling(
         [cast(x, e4m3) for x in draw("Gaussian", 32, _LENGTH, seed + step)] for step in range(count)
     ]
     first = np.abs(operands[0][0].double().numpy() @ operands[0][1].double().numpy()).max()
-    history = whole_number(history, "history")
+    history, margins = whole_number(history, "history"), as_list(margins)
+    if not all(isinstance(margin, Real) and abs(margin) <= 1023 for margin in margins):
+        raise InputError(f"margins are binades, from -1023 to 1023; got {reprlib.repr(margins)}")
     emulated = [device for device in targets if not device.is_live]
     for device in targets:
         if device.is_live:
             rows.leave_out(device, "the delayed-scaling loop")
-    for device, signal, margin, feed in product(emulated, gains, as_list(margins), FEEDS):
+    for device, signal, margin, feed in product(emulated, gains, margins, FEEDS):
         amaxes = [first * amplitude]
         for step, ((a, b), gain) in enumerate(zip(operands, gains[signal], strict=True)):
             scale = np.float32(1) / amax_scale(
@@ -154,7 +162,7 @@ def delayed_scaling(
 
 def _native(result: Result) -> float:
     """What a native amax is, or would be. A live device does not show it."""
-    return np.nan if result._unrounded is None else float(np.abs(result._unrounded).max())
+    return np.nan if result.native_amax is None else result.native_amax
 
 
 def _read_back(result: Result) -> float:

@@ -11,7 +11,6 @@ from gemmlab.analysis.rows import (
     Devices,
     Rows,
     as_devices,
-    as_list,
     whole_number,
     whole_numbers,
 )
@@ -19,7 +18,8 @@ from gemmlab.formats.off_thread import to_float64
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.quant.quantize import quantize
-from gemmlab.studies.inputs import draw, input_name
+from gemmlab.studies.inputs import checked_inputs, draw
+from gemmlab.studies.tabulate import tabulate
 
 _FORMATS = ("tf32", "bfloat16", "float16", "e4m3")
 
@@ -36,21 +36,17 @@ def side_by_side(
 
     The e4m3 operands are scaled to 224, where both vendors' formats hold the same values.
     """
-    targets, rows = as_devices(devices), Rows()
     size = whole_number(size, "size")
-    for family, length, seed, fmt in product(
-        as_list(inputs),
-        whole_numbers(lengths, "lengths"),
-        whole_numbers(seeds, "seeds", 0),
-        _FORMATS,
-    ):
-        a, b = _operands(fmt, *draw(family, size, length, seed))
-        for device in targets:
-            with rows.attempt(device, fmt):
-                result = _multiply(a, b, fmt, device, "float32")
-                columns = {"format": fmt, "input": input_name(family), "k": length, "seed": seed}
-                rows.add(device, result.plan, **columns, **result.errors())
-    return rows.table()
+
+    def trial(input: str, k: int, seed: int, format: str, device: AnyDevice) -> Result:
+        a, b = _operands(format, *draw(input, size, k, seed))
+        return _multiply(a, b, format, device, "float32")
+
+    return tabulate(
+        trial, ["format", "input", "k", "seed"], input=checked_inputs(inputs),
+        k=whole_numbers(lengths, "lengths"), seed=whole_numbers(seeds, "seeds", 0),
+        format=_FORMATS, device=as_devices(devices),
+    )  # fmt: skip
 
 
 def agreement(

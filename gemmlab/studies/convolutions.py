@@ -2,19 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from gemmlab import mobile
-from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names, whole_numbers
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    as_devices,
+    evidence_columns,
+    format_names,
+    whole_numbers,
+)
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.result import Result
+from gemmlab.studies.grid import Row
 from gemmlab.studies.sweeps import Formats
+from gemmlab.studies.tabulate import tabulate
 
 _BOTH = ("float32", "float16")
 
@@ -27,16 +35,19 @@ def mobile_operators(
     Images are Gaussian after a relu, and weights Gaussian with a variance of 2 / K. `k` is the
     number of terms in an output's sum.
     """
-    targets, rows = as_devices(devices), Rows()
-    for seed in whole_numbers(seeds, "seeds", 0):
-        for (name, length, call), device, fmt in product(
-            _operators(np.random.default_rng(seed)), targets, format_names(formats, targets)
-        ):
-            with rows.attempt(device, fmt):
-                result = call(device=device, dtype=fmt)
-                columns = {"format": fmt, "operator": name, "k": length, "seed": seed}
-                rows.add(device, result.plan, **columns, **_measures(result))
-    return rows.table()
+    targets = as_devices(devices)
+    cases = [
+        ({"operator": name, "k": length, "seed": seed}, call)
+        for seed in whole_numbers(seeds, "seeds", 0)
+        for name, length, call in _operators(np.random.default_rng(seed))
+    ]
+
+    def trial(case: tuple[Row, Callable[..., Result]], device: AnyDevice, format: str) -> Row:
+        columns, call = case
+        return columns | _measures(call(device=device, dtype=format))
+
+    names = format_names(formats, targets)
+    return tabulate(trial, ["format"], case=cases, device=targets, format=names)
 
 
 def batch_norm_folding(
@@ -51,12 +62,11 @@ def batch_norm_folding(
     The weights are scaled by 2**power, and the statistics are those of the convolution's own
     output, so the normalised result hardly depends on the power while the steps to it do.
     """
-    targets, rows = as_devices(devices), Rows()
-    for seed, power in product(
-        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60, 1023)
-    ):
+    targets = as_devices(devices)
+
+    def trial(seed: int, weight_scale: float, device: AnyDevice, format: str, folded: bool) -> Row:
         rng = np.random.default_rng(seed)
-        x, w = _image(rng, 32, 8), _weights(rng, 16, 32, 3, 3) * 2.0**power
+        x, w = _image(rng, 32, 8), _weights(rng, 16, 32, 3, 3) * weight_scale
         y = conv2d(x, w, device="ieee", dtype="float32").reference.numpy()
         statistics = {
             "mean": y.mean((0, 2, 3)),
@@ -64,12 +74,14 @@ def batch_norm_folding(
             "gamma": rng.uniform(0.5, 1.5, 16),
             "beta": rng.normal(0, 0.5, 16),
         }
-        for device, fmt, fold in product(targets, format_names(formats, targets), (True, False)):
-            with rows.attempt(device, fmt):
-                result = conv2d(x, w, batch_norm=statistics, fold=fold, device=device, dtype=fmt)
-                columns = {"format": fmt, "weight_scale": 2.0**power, "folded": fold, "seed": seed}
-                rows.add(device, result.plan, **columns, **_measures(result))
-    return rows.table()
+        result = conv2d(x, w, batch_norm=statistics, fold=folded, device=device, dtype=format)
+        return _measures(result) | evidence_columns(result.plan)
+
+    return tabulate(
+        trial, ["format", "weight_scale", "folded", "seed"], seed=whole_numbers(seeds, "seeds", 0),
+        weight_scale=[2.0**power for power in whole_numbers(powers, "powers", -60, 1023)],
+        device=targets, format=format_names(formats, targets), folded=(True, False),
+    )  # fmt: skip
 
 
 def _measures(result: Result) -> dict[str, Any]:

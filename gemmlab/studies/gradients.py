@@ -1,17 +1,16 @@
 """What fusing an epilogue gains, and how wrong a linear layer's gradients are."""
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from gemmlab.analysis.rows import (
+    AnyDevice,
     Devices,
-    Rows,
     as_devices,
-    as_list,
+    evidence_columns,
     format_names,
     whole_number,
     whole_numbers,
@@ -22,8 +21,11 @@ from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.gemm import exact_matmul, linear
 from gemmlab.ops.gradients import linear_grad
-from gemmlab.studies.inputs import draw, input_name
+from gemmlab.ops.result import Result
+from gemmlab.studies.grid import Row
+from gemmlab.studies.inputs import checked_inputs, draw
 from gemmlab.studies.sweeps import Formats
+from gemmlab.studies.tabulate import tabulate
 
 _HALVES = ("float16", "bfloat16")
 _EPILOGUES: dict[str, dict[str, Any]] = {
@@ -49,24 +51,22 @@ def fusion_sweep(
     The product and the bias are Gaussian with unit variance. `kernels` counts those that ran: a
     live device cannot fuse every epilogue.
     """
-    targets, rows = as_devices(devices), Rows()
+    targets = as_devices(devices)
     length, size = whole_number(length, "length"), whole_number(size, "size")
-    for seed, fmt in product(whole_numbers(seeds, "seeds", 0), format_names(formats, targets)):
+
+    def trial(seed: int, format: str, device: AnyDevice, epilogue: str, fused: bool) -> Row:
         x, b = draw("Gaussian", size, length, seed)
-        layer = {
-            "x": x,
-            "w": b.T / np.sqrt(length),
-            "bias": np.random.default_rng(seed).normal(size=size),
-        }
-        for device, (name, options), fused in product(targets, _EPILOGUES.items(), (True, False)):
-            with rows.attempt(device, fmt):
-                result = linear(**layer | options, fused=fused, dtype=fmt, device=device)
-                kernels = sum(node["op"] == "kernel" for node in result.plan["lowering"]["nodes"])
-                rows.add(
-                    device, result.plan, format=fmt, k=length, seed=seed, epilogue=name,
-                    fused=fused, kernels=kernels, **result.errors(),
-                )  # fmt: skip
-    return rows.table()
+        options = {"bias": np.random.default_rng(seed).normal(size=size)} | _EPILOGUES[epilogue]
+        w = b.T / np.sqrt(length)
+        result = linear(x, w, **options, fused=fused, dtype=format, device=device)
+        kernels = sum(node["op"] == "kernel" for node in result.plan["lowering"]["nodes"])
+        return {"k": length, "kernels": kernels, **result.errors()}
+
+    return tabulate(
+        trial, ["format", "k", "seed", "epilogue", "fused"], seed=whole_numbers(seeds, "seeds", 0),
+        format=format_names(formats, targets), device=targets, epilogue=_EPILOGUES,
+        fused=(True, False),
+    )  # fmt: skip
 
 
 def gradient_sweep(
@@ -82,23 +82,19 @@ def gradient_sweep(
 
     The incoming gradient is divided by 4, which keeps the sums of 65,536 rows within float16.
     """
-    targets, rows = as_devices(devices), Rows()
-    size = whole_number(size, "size")
-    for family, batch, seed in product(
-        as_list(inputs),
-        whole_numbers(batches, "batches"),
-        whole_numbers(seeds, "seeds", 0),
-    ):
-        (grad, x), (w, _) = draw(family, size, batch, seed), draw(family, size, size, seed + 1)
-        columns = {"input": input_name(family), "batch": batch, "seed": seed}
-        for device, fmt in product(targets, format_names(formats, targets)):
-            with rows.attempt(device, fmt):
-                gradients = linear_grad(grad.T / 4, x, w, dtype=fmt, device=device)
-                for name, result in vars(gradients).items():
-                    rows.add(
-                        device, result.plan, format=fmt, **columns, gradient=name, **result.errors()
-                    )
-    return rows.table()
+    targets, size = as_devices(devices), whole_number(size, "size")
+
+    def trial(input: str, batch: int, seed: int, device: AnyDevice, format: str) -> Iterator[Row]:
+        (grad, x), (w, _) = draw(input, size, batch, seed), draw(input, size, size, seed + 1)
+        gradients = linear_grad(grad.T / 4, x, w, dtype=format, device=device)
+        for name, result in vars(gradients).items():
+            yield {"gradient": name, **result.errors(), **evidence_columns(result.plan)}
+
+    return tabulate(
+        trial, ["format", "input", "batch", "seed"], input=checked_inputs(inputs),
+        batch=whole_numbers(batches, "batches"), seed=whole_numbers(seeds, "seeds", 0),
+        device=targets, format=format_names(formats, targets),
+    )  # fmt: skip
 
 
 def small_gradients(
@@ -115,36 +111,33 @@ def small_gradients(
     Each `remedy` is "none", "loss scaling", or one of the device's modes. The error is against the
     product of the gradient before its cast, so that the remedies compare.
     """
-    targets, rows = as_devices(devices), Rows()
     length, size = whole_number(length, "length"), whole_number(size, "size")
-    for seed, power in product(
-        whole_numbers(seeds, "seeds", 0), whole_numbers(powers, "powers", -60, 1023)
-    ):
+
+    def trial(format: str, seed: int, gradient_size: float, device: AnyDevice) -> Iterator[Row]:
         a, b = draw("Gaussian", size, length, seed)
-        grad, x, w = a.T * 2.0**power, cast(b, "float16"), np.zeros((size, size))
+        grad, x = a.T * gradient_size, cast(b, format)
         truth = exact_matmul(grad.T, x).numpy()
-        for device in targets:
-            remedies: dict[str, Any] = {"none": (1, None), "loss scaling": (loss_scale, None)}
-            for mode in device.profile.library.modes if isinstance(device, Device) else ():
-                if mode.to == "bfloat16":
-                    remedies[mode.name] = (1, mode.name)
-            for remedy, (scale, name) in remedies.items():
-                with rows.attempt(device, "float16"):
-                    stored = cast(grad * scale, "float16")
-                    dw = linear_grad(
-                        stored, x, w, outputs="dw", dtype="float16", mode=name, device=device
-                    ).dw
-                    assert dw is not None
-                    values = to_float64(dw.values) / scale
-                    rows.add(
-                        device, dw.plan, format="float16", seed=seed, gradient_size=2.0**power,
-                        remedy=remedy,
-                        subnormal_share=float((np.abs(to_float64(stored)) < 2.0**-14).mean()),
-                        zero_share=float((values == 0).mean()),
-                        normwise=distance(values, truth, truth),
-                        slope=float((values * truth).sum() / (truth * truth).sum()),
-                    )  # fmt: skip
-    return rows.table()
+        modes = device.profile.library.modes if isinstance(device, Device) else ()
+        remedies: dict[str, Any] = {"none": (1, None), "loss scaling": (loss_scale, None)}
+        remedies |= {mode.name: (1, mode.name) for mode in modes if mode.to == "bfloat16"}
+        for remedy, (scale, mode) in remedies.items():
+            stored = cast(grad * scale, format)
+            dw = _dw(stored, x, dtype=format, mode=mode, device=device)
+            values = to_float64(dw.values) / scale
+            yield {
+                "remedy": remedy,
+                "subnormal_share": float((np.abs(to_float64(stored)) < 2.0**-14).mean()),
+                "zero_share": float((values == 0).mean()),
+                "normwise": distance(values, truth, truth),
+                "slope": float((values * truth).sum() / (truth * truth).sum()),
+            } | evidence_columns(dw.plan)
+
+    return tabulate(
+        trial, ["format", "seed", "gradient_size"], format=["float16"],
+        seed=whole_numbers(seeds, "seeds", 0),
+        gradient_size=[2.0**power for power in whole_numbers(powers, "powers", -60, 1023)],
+        device=as_devices(devices),
+    )  # fmt: skip
 
 
 def accumulator_bias(
@@ -161,25 +154,28 @@ def accumulator_bias(
     `asymmetric_share` of the outputs have one, of which `low_share` are negative. `offset` is its
     mean, over the root mean square of the whole error.
     """
-    targets, rows = as_devices(devices), Rows()
-    size = whole_number(size, "size")
-    for batch, seed in product(whole_numbers(batches, "batches"), whole_numbers(seeds, "seeds", 0)):
+    targets, size = as_devices(devices), whole_number(size, "size")
+
+    def trial(batch: int, seed: int, device: AnyDevice, format: str) -> Row:
         grad, x = draw("Gaussian", size, batch, seed)
-        for device, fmt in product(targets, format_names(formats, targets)):
-            with rows.attempt(device, f"{fmt} into float32"):
-                dw, negated = (
-                    linear_grad(
-                        sign * grad.T, x, np.zeros((size, size)), outputs="dw", dtype=fmt,
-                        out_dtype="float32", device=device,
-                    ).dw
-                    for sign in (1, -1)
-                )  # fmt: skip
-                assert dw is not None and negated is not None
-                errors, part = dw.errors(), (to_float64(dw.values) + to_float64(negated.values)) / 2
-                rows.add(
-                    device, dw.plan, format=fmt, batch=batch, seed=seed, **errors,
-                    asymmetric_share=float((part != 0).mean()),
-                    low_share=float((part[part != 0] < 0).mean()) if part.any() else np.nan,
-                    offset=float(part.mean()) / (errors.abs_rms or 1),
-                )  # fmt: skip
-    return rows.table()
+        options = {"dtype": format, "out_dtype": "float32", "device": device}
+        dw, negated = _dw(grad.T, x, **options), _dw(-grad.T, x, **options)
+        errors, part = dw.errors(), (to_float64(dw.values) + to_float64(negated.values)) / 2
+        return {
+            **errors,
+            "asymmetric_share": float((part != 0).mean()),
+            "low_share": float((part[part != 0] < 0).mean()) if part.any() else np.nan,
+            "offset": float(part.mean()) / (errors.abs_rms or 1),
+        }
+
+    return tabulate(
+        trial, ["format", "batch", "seed"], lambda row: f"{row['format']} into float32",
+        batch=whole_numbers(batches, "batches"), seed=whole_numbers(seeds, "seeds", 0),
+        device=targets, format=format_names(formats, targets),
+    )  # fmt: skip
+
+
+def _dw(grad: Any, x: Any, **options: Any) -> Result:
+    dw = linear_grad(grad, x, np.zeros((grad.shape[1], x.shape[1])), outputs="dw", **options).dw
+    assert dw is not None
+    return dw

@@ -27,6 +27,7 @@ from gemmlab.ops.dispatch import resolve
 from gemmlab.ops.result import Result, Run, watching
 
 Row = dict[str, Any]
+Refusal = tuple[Row, str]  # a combination as the table would show it, and the reason
 
 _EVIDENCE = ("unit_evidence", "library_evidence")
 
@@ -60,33 +61,43 @@ def sweep(trial: Callable[..., Any], /, **axes: Any) -> pd.DataFrame:
     """
     _check_names(trial, axes)
     points = [_labelled(name, values) for name, values in axes.items()]
-    combinations = list(product(*points))
-    rows: list[Row] = []
-    refusals: dict[str, list[Row]] = {}  # the combinations refused for each reason
-    with progress.bar("sweep", len(combinations)) as advance:
-        for combination in combinations:
-            shown = dict(zip(axes, (text for text, _ in combination), strict=True))
-            given = dict(zip(axes, (value for _, value in combination), strict=True))
-            try:
-                rows += _run(trial, given, shown)
-            except (RefusedError, NotModelledError) as error:
-                refusals.setdefault(str(error), []).append(shown)
-            except Exception as error:
-                if not isinstance(error, GemmlabError):
-                    error.add_note(f"in the trial with {_describe(shown)}")
-                raise
-            advance(1)
+    combinations = []
+    for combination in product(*points):
+        shown = dict(zip(axes, (text for text, _ in combination), strict=True))
+        given = dict(zip(axes, (value for _, value in combination), strict=True))
+        combinations.append((given, shown))
+    rows, refusals = run_trials(trial, combinations)
 
     table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=list(axes))
     table = table[sorted(table, key=lambda name: (name != "device", name in _EVIDENCE))]
     varied = [name for name, values in zip(axes, points, strict=True) if len(values) > 1]
     table.attrs["not_run"] = _not_run(refusals, varied)
-    if refused := sum(map(len, refusals.values())):
+    if refusals:
         progress.tell(
-            f"{refused} of {len(combinations)} trials were refused and have no row, as the "
-            f'table\'s attrs["not_run"] says: {next(iter(refusals))}'
+            f"{len(refusals)} of {len(combinations)} trials were refused and have no row, as the "
+            f'table\'s attrs["not_run"] says: {refusals[0][1]}'
         )
     return table
+
+
+def run_trials(
+    trial: Callable[..., Any], combinations: list[tuple[Row, Row]]
+) -> tuple[list[Row], list[Refusal]]:
+    """The rows and the refusals. A combination is the trial's arguments, and the values to show."""
+    rows: list[Row] = []
+    refusals: list[Refusal] = []
+    with progress.bar("sweep", len(combinations)) as advance:
+        for given, shown in combinations:
+            try:
+                rows += _run(trial, given, shown)
+            except (RefusedError, NotModelledError) as error:
+                refusals.append((shown, str(error)))
+            except Exception as error:
+                if not isinstance(error, GemmlabError):
+                    error.add_note(f"in the trial with {_describe(shown)}")
+                raise
+            advance(1)
+    return rows, refusals
 
 
 def _check_names(trial: Callable[..., Any], axes: Mapping[str, Any]) -> None:
@@ -187,10 +198,11 @@ def _check_device(device: Any, runs: list[Run]) -> None:
         )
 
 
-def _not_run(refusals: dict[str, list[Row]], varied: list[str]) -> list[tuple[str, str]]:
+def _not_run(refusals: list[Refusal], varied: list[str]) -> list[tuple[str, str]]:
     """For each device and reason: the values that its refused combinations share, and why."""
     notes = []
-    for reason, combinations in refusals.items():
+    for reason in dict.fromkeys(why for _, why in refusals):
+        combinations = [shown for shown, why in refusals if why == reason]
         reason = re.split(r"\. Choose from|: (?:pass|leave|use) ", reason)[0]
         for device in dict.fromkeys(str(row.get("device", "its device")) for row in combinations):
             own = [row for row in combinations if str(row.get("device", "its device")) == device]

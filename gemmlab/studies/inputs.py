@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmlab.analysis import families
 from gemmlab.analysis.families import FAMILIES
-from gemmlab.analysis.rows import whole_numbers
+from gemmlab.analysis.rows import as_list, whole_numbers
 from gemmlab.analysis.sampling import Sample, sample_outputs
 from gemmlab.errors import InputError, choose, warn
 from gemmlab.files.layer import Files, read_operands
@@ -133,6 +133,11 @@ def draw(family: str | Layer, size: int, length: int, seed: int) -> Pair:
             raise InputError(f"the layer's K is {len(family.b)}, so it has no length {length}")
         return family.a[:, :length], family.b[:length]
     return families.draw(input_name(family), (size, length, size), seed=seed)
+
+
+def checked_inputs(inputs: object) -> list[str | Layer]:
+    """The layers, and the families by their proper names."""
+    return [x if isinstance(x, Layer) else input_name(x) for x in as_list(inputs)]
 
 
 def input_name(family: str | Layer) -> str:

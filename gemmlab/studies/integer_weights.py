@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from gemmlab.analysis.rows import (
-    AnyDevice,
     Devices,
     Rows,
     as_devices,
@@ -28,6 +27,7 @@ from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
 from gemmlab.studies.fp8 import Inputs, layers
 from gemmlab.studies.inputs import Layer
+from gemmlab.studies.tabulate import before_output_rounding
 
 
 def weight_stages(
@@ -68,11 +68,12 @@ def weight_stages(
             }
             for device in targets:
                 with rows.attempt(device, "float16"):
-                    plan, summed, values = _run(x, weight, device)
+                    result = dequant_matmul(x, weight, device=device, order="before")
+                    summed, values = before_output_rounding(result), to_float64(result.values)
                     rounding = np.nan if device.is_live else distance(values, summed, truth)
                     rows.add(
-                        device, plan, **shared, accumulation=distance(summed, rounded, truth),
-                        output_rounding=rounding,
+                        device, result.plan, **shared,
+                        accumulation=distance(summed, rounded, truth), output_rounding=rounding,
                         total=distance(values, truth, truth),
                     )  # fmt: skip
     return rows.table()
@@ -112,12 +113,3 @@ def _weights(layer: Layer, stored: Quantized | None, group_sizes: list[int]) -> 
     sizes = [size for size in group_sizes if length % size == 0 and size < length] + [length]
     for name, size, symmetric in product(("int4", "int8"), sizes, (True, False)):
         yield quantize(layer.b.T, name, group_size=size, symmetric=symmetric, scale_dtype="float16")
-
-
-def _run(x: object, weight: Quantized, device: AnyDevice) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The plan, the accumulators where they can be seen, and the output."""
-    result = dequant_matmul(x, weight, device=device, order="before")
-    summed = result
-    if result.plan["unit"].get("accumulator") == "float32":
-        summed = dequant_matmul(x, weight, device=device, order="before", out_dtype="float32")
-    return result.plan, to_float64(summed.values), to_float64(result.values)

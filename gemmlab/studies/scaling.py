@@ -29,6 +29,7 @@ from gemmlab.studies.fp8 import (
     padded,
 )
 from gemmlab.studies.inputs import Layer
+from gemmlab.studies.tabulate import before_output_rounding
 
 # Each recipe's granularity for a and for b, and its other arguments to quantize.
 RECIPES: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -126,7 +127,7 @@ def recipe_comparison(
             with rows.attempt(device, recipe.partition(",")[0]):
                 result = _into_bfloat16(a, b, device)
                 plan, values = result.plan, to_float64(result.values)
-                summed = values if result._unrounded is None else result._unrounded
+                summed = before_output_rounding(result)
                 stages["accumulation"] = distance(summed, exact, truth)
                 stages["output_rounding"] = (
                     np.nan if device.is_live else distance(values, summed, truth)

@@ -2,51 +2,45 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.bounds import chain_bounds
+from gemmlab.analysis.bounds import result_bounds
 from gemmlab.analysis.rows import (
     AnyDevice,
     Devices,
     Rows,
     as_devices,
-    as_list,
     format_names,
     whole_number,
     whole_numbers,
 )
 from gemmlab.backends.live_device import LiveDevice
-from gemmlab.devices.device import find_unit
 from gemmlab.errors import choose, require_columns, warn
 from gemmlab.formats.cast import cast
 from gemmlab.formats.off_thread import to_float32
-from gemmlab.formats.records import FLOAT32, TF32, Format, get_format, storage_format
+from gemmlab.formats.records import FLOAT32, get_format, storage_format
 from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.ops.unused import in_effect
 from gemmlab.powers import powers_of
-from gemmlab.studies.inputs import Layer, draw, input_name
+from gemmlab.studies.grid import Row
+from gemmlab.studies.inputs import Layer, Pair, checked_inputs, draw, input_name
+from gemmlab.studies.tabulate import tabulate
 
 Inputs = Sequence[str] | str | Layer
 Formats = Sequence[str] | str | None
 
 VARIANTS = ("accumulator", "own type", "float16 accumulation", "converted beforehand")
+_PRODUCT = ["format", "input", "k", "seed"]
 _REDUCTIONS = ("accumulator", "output", "in_place")
 _ULP_STEPS = powers_of(2, np.arange(-3, 40.25, 0.5))
-
-
-class _Trial(NamedTuple):
-    columns: dict[str, Any]
-    fmt: Format
-    a: np.ndarray
-    b: np.ndarray
 
 
 def error_sweep(
@@ -64,21 +58,16 @@ def error_sweep(
     The `variant` is "accumulator" (float32 output, or float64), "own type" (the operands' type),
     "float16 accumulation", or "converted beforehand" (tf32 operands that are already tf32 values).
     """
-    variant, targets, rows = choose("variant", variant, VARIANTS), as_devices(devices), Rows()
-    for trial in _trials(format_names(formats, targets), inputs, lengths, seeds, size):
-        for device in targets:
-            with rows.attempt(device, _describe(trial.fmt, variant)):
-                result = _multiply(trial, device, variant)
-                bounds = _bounds(result, trial, variant)
-                rows.add(
-                    device,
-                    result.plan,
-                    **trial.columns,
-                    variant=variant,
-                    **result.errors(),
-                    **bounds,
-                )
-    return rows.table()
+    variant, targets = choose("variant", variant, VARIANTS), as_devices(devices)
+    size = whole_number(size, "size")
+
+    def trial(input: str | Layer, k: int, seed: int, format: str, device: AnyDevice) -> Row:
+        result = _multiply(draw(input, size, k, seed), format, device, variant)
+        bounds = result_bounds(result, any_float32=variant != "converted beforehand")
+        return {"variant": variant, **result.errors(), **bounds}
+
+    axes = _axes(targets, formats, inputs, lengths, seeds, size)
+    return tabulate(trial, _PRODUCT, lambda row: _describe(row["format"], variant), **axes)
 
 
 def ulp_distribution(
@@ -91,21 +80,19 @@ def ulp_distribution(
     size: int = 32,
 ) -> pd.DataFrame:
     """The share of outputs, in the operands' own type, that are off by more than `ulps`."""
-    targets, rows, length = as_devices(devices), Rows(), whole_number(length, "length")
-    for trial in _trials(format_names(formats, targets), inputs, [length], seeds, size):
-        for device in targets:
-            with rows.attempt(device, trial.fmt.name):
-                result = _multiply(trial, device, "own type")
-                errors = np.sort(np.abs(result.ulps().numpy()), axis=None)  # NaN sorts last
-                beyond = 1 - np.searchsorted(errors, _ULP_STEPS, side="right") / errors.size
-                for ulps, share in zip(_ULP_STEPS, beyond, strict=True):
-                    rows.add(device, result.plan, **trial.columns, ulps=ulps, share_beyond=share)
-    table = rows.table()
-    return (
-        table[table.ulps <= 2 * max([1, *table.ulps[table.share_beyond > 0]])]
-        if len(table)
-        else table
-    )
+    length, size = whole_number(length, "length"), whole_number(size, "size")
+
+    def trial(input: str | Layer, k: int, seed: int, format: str, device: AnyDevice) -> Any:
+        result = _multiply(draw(input, size, k, seed), format, device, "own type")
+        errors = np.sort(np.abs(result.ulps().numpy()), axis=None)  # NaN sorts last
+        beyond = 1 - np.searchsorted(errors, _ULP_STEPS, side="right") / errors.size
+        return pd.DataFrame({"ulps": _ULP_STEPS, "share_beyond": beyond})
+
+    axes = _axes(as_devices(devices), formats, inputs, [length], seeds, size)
+    table = tabulate(trial, _PRODUCT, **axes)
+    if table.empty:
+        return table
+    return table[table.ulps <= 2 * max([1, *table.ulps[table.share_beyond > 0]])]
 
 
 def split_sweep(
@@ -126,15 +113,16 @@ def split_sweep(
     get that flag, so they have one row.
     """
     targets, rows = as_devices(devices), Rows()
-    length = whole_number(length, "length")
+    length, size = whole_number(length, "length"), whole_number(size, "size")
     variant = choose("variant", variant, VARIANTS)
     reductions = _REDUCTIONS[:1] if variant == "accumulator" else _REDUCTIONS
     schedules = {
         len(split_positions(Schedule(splits=n), length)): n for n in whole_numbers(splits, "splits")
     }
-    for trial, device in product(
-        _trials(format_names(formats, targets), inputs, [length], seeds, size), targets
-    ):
+    axes = _axes(targets, formats, inputs, [length], seeds, size)
+    for family, k, seed, fmt, device in product(*axes.values()):
+        operands = draw(family, size, k, seed)
+        columns = {"format": fmt, "input": input_name(family), "k": k, "seed": seed}
         runs: list[tuple[float, str, AnyDevice, Schedule | None]] = [
             (chains, reduction, device, in_effect(Schedule(splits=n, reduction=reduction)))
             for (chains, n), reduction in product(schedules.items(), reductions)
@@ -143,11 +131,11 @@ def split_sweep(
             runs = [(np.nan, how, target, None) for how, target in _flag_settings(device).items()]
             if not device.has_cublas:
                 rows.leave_out(device, "the reduced-precision flag, which only cuBLAS gets")
-        with rows.attempt(device, _describe(trial.fmt, variant)):
+        with rows.attempt(device, _describe(fmt, variant)):
             for count, reduction, target, schedule in runs:
-                result = _multiply(trial, target, variant, schedule)
-                columns = trial.columns | {"splits": count, "reduction": reduction}
-                rows.add(device, result.plan, **columns, **result.errors())
+                result = _multiply(operands, fmt, target, variant, schedule)
+                split = {"splits": count, "reduction": reduction}
+                rows.add(device, result.plan, **columns, **split, **result.errors())
     return rows.table()
 
 
@@ -169,20 +157,19 @@ def growth_exponents(
     return groups.apply(slope).rename("exponent")
 
 
-def _trials(
-    formats: list[str], inputs: Inputs, lengths: Sequence[int], seeds: Sequence[int], size: int
-) -> Iterator[_Trial]:
-    families, side = as_list(inputs), whole_number(size, "size")
-    seeds = whole_numbers(seeds, "seeds", 0)
-    if all(isinstance(family, Layer) for family in families) and (len(seeds) > 1 or side != 32):
+def _axes(
+    targets: list[AnyDevice], formats: Formats, inputs: Inputs, lengths: Any, seeds: Any, size: int
+) -> dict[str, Any]:
+    axes: dict[str, Any] = {
+        "input": checked_inputs(inputs),
+        "k": whole_numbers(lengths, "lengths"),
+        "seed": whole_numbers(seeds, "seeds", 0),
+        "format": format_names(formats, targets),
+        "device": targets,
+    }
+    if all(isinstance(x, Layer) for x in axes["input"]) and (len(axes["seed"]) > 1 or size != 32):
         warn("seeds and size are not used for a layer: each seed's row is the same product")
-    for family, length, seed in product(families, whole_numbers(lengths, "lengths"), seeds):
-        a, b = draw(family, side, length, seed)
-        name = input_name(family)
-        for fmt in formats:
-            yield _Trial(
-                {"format": fmt, "input": name, "k": length, "seed": seed}, get_format(fmt), a, b
-            )
+    return axes
 
 
 def _flag_settings(device: LiveDevice) -> dict[str, LiveDevice]:
@@ -194,9 +181,9 @@ def _flag_settings(device: LiveDevice) -> dict[str, LiveDevice]:
 
 
 def _multiply(
-    trial: _Trial, device: AnyDevice, variant: str, schedule: Schedule | None = None
+    pair: Pair, format: str, device: AnyDevice, variant: str, schedule: Schedule | None = None
 ) -> Result:
-    fmt, operands = trial.fmt, [trial.a, trial.b]
+    fmt, operands = get_format(format), list(pair)
     if variant == "converted beforehand":
         operands = [to_float32(cast(x, fmt)) for x in operands]
     elif fmt.bits <= 8:
@@ -211,19 +198,7 @@ def _multiply(
     )
 
 
-def _bounds(result: Result, trial: _Trial, variant: str) -> dict[str, float]:
-    device, fmt = result.device, trial.fmt
-    # A live unit and schedule are unknown, and a mode's conversion has no relative bound.
-    if isinstance(device, LiveDevice) or "mode" in result.plan["operands"]:
-        return {"worst_case_bound": np.nan, "probabilistic_bound": np.nan}
-    unit = find_unit(device, (fmt, fmt), get_format(result.plan["unit"]["accumulator"]), None).unit
-    converts = fmt == TF32 and variant != "converted beforehand"
-    conversion = device.profile.library.tf32_conversion if converts else None
-    output = get_format(result.plan["epilogue"]["output"])
-    return chain_bounds(unit, trial.columns["k"], output, conversion)._asdict()
-
-
-def _describe(fmt: Format, variant: str) -> str:
-    if variant == "accumulator" and storage_format(fmt).bits < 32:
-        return f"{fmt.name} into float32"
-    return variant if variant == "float16 accumulation" else fmt.name
+def _describe(format: str, variant: str) -> str:
+    if variant == "accumulator" and storage_format(get_format(format)).bits < 32:
+        return f"{format} into float32"
+    return variant if variant == "float16 accumulation" else format
