@@ -56,8 +56,8 @@ def fusion_sweep(
 
     def trial(seed: int, format: str, device: AnyDevice, epilogue: str, fused: bool) -> Row:
         x, b = draw("Gaussian", size, length, seed)
-        options = {"bias": np.random.default_rng(seed).normal(size=size)} | _EPILOGUES[epilogue]
-        w = b.T / np.sqrt(length)
+        w, bias = b.T / np.sqrt(length), np.random.default_rng(seed).normal(size=size)
+        options: dict[str, Any] = {"bias": bias} | _EPILOGUES[epilogue]
         result = linear(x, w, **options, fused=fused, dtype=format, device=device)
         kernels = sum(node["op"] == "kernel" for node in result.plan["lowering"]["nodes"])
         return {"k": length, "kernels": kernels, **result.errors()}
