@@ -48,6 +48,30 @@ def test_a_layers_stages_are_explains(device):
         assert row.arithmetic == pytest.approx(sizes["unit"])
 
 
+def test_a_layers_stages_never_name_one_fp8_format_and_use_another():
+    layer = gl.studies.load_layer(None, sample_work=1e5)
+    table = gl.studies.error_stages("mi300", layer, formats=["float8_e5m2", "float8_e5m2fnuz"])
+    assert table.format.tolist() == ["float8_e5m2fnuz"]
+    assert table.attrs["not_run"] == [("mi300 (emulated)", "float8_e5m2")]
+
+
+@pytest.mark.parametrize(
+    "margin", [1024, -1e308, 10**400, np.inf, np.nan, "1"], ids="{!r:.8}".format
+)
+def test_a_margin_out_of_range_is_refused(margin):
+    with pytest.raises(gl.InputError, match="from -256 to 256"):
+        gl.quantize([7.0], "e4m3", margin=margin)
+    with pytest.raises(gl.InputError, match="from -1023 to 1023"):
+        gl.studies.delayed_scaling("h100", steps=1, margins=[margin])
+
+
+def test_a_margin_may_be_too_large_for_a_power_in_its_own_type():
+    margin = np.float16(20)
+    assert gl.quantize([7.0], "e4m3", margin=margin).scale == 7 / 448 * 2**20
+    table = gl.studies.delayed_scaling("h100", steps=1, margins=[0, margin])
+    assert set(table.scale_result / table.scale_result[0]) == {1, 2.0**-20}
+
+
 def test_no_default_or_table_rests_on_numpys_vector_functions(monkeypatch):
     """The last bit of these differs with AVX-512. `**` cannot be replaced, so it is checked."""
     for name in ("exp", "power", "polyfit"):

@@ -94,6 +94,7 @@ def quantize(
     values = values.astype(np.float64)
     block = _block(granularity, values.shape, axis)
     _check_options(fmt, granularity, target, margin, power_of_two, scale, amax_history)
+    margin = float(margin)  # 2**margin can overflow a narrow NumPy type
 
     global_scale = None
     if scale is not None:
@@ -196,21 +197,27 @@ def _block(granularity: str, shape: tuple[int, ...], axis: int) -> Block:
     return tuple(block)
 
 
+def is_between(value: Any, least: float, most: float) -> bool:
+    """Whether this is a real number in the range. It may be an integer too large for a float."""
+    is_real = isinstance(value, Real)
+    return is_real and bool(least <= value <= most)
+
+
 def _check_options(
     fmt: Format,
     granularity: str,
-    target: Any,
+    target: object,
     margin: object,
     power_of_two: bool,
     scale: object,
     history: object,
 ) -> None:
-    if target is not None and not (isinstance(target, Real) and 0 < target <= fmt.max_value):
+    if target is not None and not (is_between(target, 0, fmt.max_value) and target != 0):
         raise InputError(
             f"target must be above 0 and at most {fmt.max_value:g}, the largest {fmt.name}; "
             f"got {reprlib.repr(target)}"
         )
-    if not (isinstance(margin, Real) and abs(margin) <= 256):
+    if not is_between(margin, -256, 256):
         raise InputError(
             f"margin is a number of binades, from -256 to 256; got {reprlib.repr(margin)}"
         )

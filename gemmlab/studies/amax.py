@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Iterator, Sequence
 from itertools import product
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from gemmlab.metrics.summary import distance
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
 from gemmlab.powers import powers_of
+from gemmlab.quant.quantize import is_between
 from gemmlab.quant.scales import amax_scale
 from gemmlab.studies.fp8 import fp8_formats
 from gemmlab.studies.grid import Row
@@ -132,7 +132,7 @@ def delayed_scaling(
     ]
     first = np.abs(operands[0][0].double().numpy() @ operands[0][1].double().numpy()).max()
     history, margins = whole_number(history, "history"), as_list(margins)
-    if not all(isinstance(margin, Real) and abs(margin) <= 1023 for margin in margins):
+    if not all(is_between(margin, -1023, 1023) for margin in margins):
         raise InputError(f"margins are binades, from -1023 to 1023; got {reprlib.repr(margins)}")
     emulated = [device for device in targets if not device.is_live]
     for device in targets:
@@ -142,7 +142,7 @@ def delayed_scaling(
         amaxes = [first * amplitude]
         for step, ((a, b), gain) in enumerate(zip(operands, gains[signal], strict=True)):
             scale = np.float32(1) / amax_scale(
-                np.asarray(max(amaxes[-history:])), top, margin, False
+                np.asarray(max(amaxes[-history:])), top, float(margin), False
             )
             result = scaled_mm(
                 a, b, float(gain * amplitude), scale_result=float(scale), device=device

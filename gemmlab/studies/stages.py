@@ -5,7 +5,9 @@ import pandas as pd
 
 from gemmlab.analysis.explain import TOTAL, explain
 from gemmlab.analysis.rows import AnyDevice, Devices, as_devices, format_names
+from gemmlab.errors import RefusedError
 from gemmlab.formats.off_thread import to_float64
+from gemmlab.formats.records import get_format
 from gemmlab.metrics.summary import distance
 from gemmlab.ops import stages
 from gemmlab.ops.gemm import exact_matmul
@@ -30,6 +32,10 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
     zero = np.zeros(truth.shape)
 
     def trial(device: AnyDevice, format: str) -> Row:
+        taken = device.fp8_formats if device.is_live else device.formats
+        if get_format(format).bits == 8 and format not in taken:
+            # explain would take the device's own FP8 format, and the row would name another.
+            raise RefusedError(f"{device.name} has no unit for {format}")
         found = explain(layer.a, layer.b, device=device, dtype=format)
         errors = {stage: error.numpy() for stage, error in found.errors.items()}
         groups = {
