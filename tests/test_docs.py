@@ -94,8 +94,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_lists_every_public_name():
-    page = (ROOT / "docs" / "reference.md").read_text()
+    pages = (ROOT / "docs" / name for name in ("reference.md", "study-functions.md"))
+    text = "".join(page.read_text() for page in pages)
     for name in gl.__all__:
         member = getattr(gl, name)
         for public in member.__all__ if inspect.ismodule(member) else [name]:
-            assert re.search(rf"`{public}[`(]", page), public
+            assert re.search(rf"`{public}[`(]", text), public
