@@ -87,7 +87,8 @@ lint: $(READY)-lint
 	$(BIN)/lint-imports --no-cache
 
 lab: $(READY)-lab
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab notebooks/tour.ipynb \
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab \
+		--LabApp.default_url=/lab/tree/notebooks/tour.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
 bench: $(READY)-test

@@ -4,10 +4,38 @@ Names are imported on first use, so importing gemmlab neither loads torch nor co
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gemmlab import compiling
+from gemmlab import compiling, completion
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError, ReportError
+
+if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
+    from gemmlab import mobile, notebook, plots, studies
+    from gemmlab.analysis.bounds import bounds
+    from gemmlab.analysis.compare import compare
+    from gemmlab.analysis.diagnose import diagnose
+    from gemmlab.analysis.emulate.mode import emulate
+    from gemmlab.analysis.explain import explain
+    from gemmlab.analysis.families import draw
+    from gemmlab.analysis.sizes import normwise
+    from gemmlab.analysis.tolerance import tolerance
+    from gemmlab.backends.live_device import live_device
+    from gemmlab.checkpoints.load import load_quantized
+    from gemmlab.devices.registry import device, devices
+    from gemmlab.files.tensors import load_tensors
+    from gemmlab.formats.cast import cast
+    from gemmlab.kernels.schedule import Schedule
+    from gemmlab.ops.convolution import conv2d, conv_transpose2d
+    from gemmlab.ops.dequant import dequant_matmul
+    from gemmlab.ops.gemm import addmm, baddbmm, dense, exact_matmul, linear, matmul, mma
+    from gemmlab.ops.gradients import linear_grad
+    from gemmlab.ops.result import Result
+    from gemmlab.ops.scaled import scaled_mm
+    from gemmlab.quant.fnuz import to_fnuz
+    from gemmlab.quant.packing import pack, unpack
+    from gemmlab.quant.quantize import quantize
+    from gemmlab.quant.quantized import Quantized
+    from gemmlab.studies.grid import sweep
 
 __version__ = "0.1.0"
 
@@ -99,6 +127,8 @@ __all__ = [
     "tolerance",
     "unpack",
 ]
+
+completion.offer_names([__name__, *(f"{__name__}.{name}" for name in _MODULES)])
 
 
 def __getattr__(name: str) -> Any:

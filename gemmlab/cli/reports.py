@@ -56,6 +56,7 @@ def _report(arguments: argparse.Namespace) -> int:
             gemmlab.device(name)
     from gemmlab.report.build import build_reports
     from gemmlab.report.job import plan_jobs
+    from gemmlab.report.project import working_folder
     from gemmlab.report.runners import open_runner
 
     overrides: dict[str, Any] = {}
@@ -72,7 +73,7 @@ def _report(arguments: argparse.Namespace) -> int:
         jobs = plan_jobs(
             devices,
             preset=arguments.preset or "standard",
-            out=arguments.out or Path("outputs"),
+            out=arguments.out or working_folder() / "outputs",
             live=partial(runner.find_live, arguments.live) if arguments.live else None,
             params=arguments.params and arguments.params.expanduser(),
             project=arguments.project and arguments.project.expanduser(),
@@ -90,12 +91,13 @@ def _reproduce(arguments: argparse.Namespace) -> int:
             raise InputError(f"the manifest sets all the parameters: leave --{flag} out")
     from gemmlab.report.build import build_reports
     from gemmlab.report.manifest import read_manifest
+    from gemmlab.report.project import working_folder
     from gemmlab.report.reproduce import plan_again, verdict
     from gemmlab.report.runners import open_runner
 
     path = arguments.manifest.expanduser()
     path = path / "manifest.json" if path.is_dir() else path
-    old, out = read_manifest(path), arguments.out or Path("outputs", "reproduced")
+    old, out = read_manifest(path), arguments.out or working_folder() / "outputs" / "reproduced"
     with open_runner(arguments.jobs, arguments.scheduler) as runner:
         project = arguments.project and arguments.project.expanduser()
         job = plan_again(path, old, out, project, runner.find_live)

@@ -10,9 +10,19 @@ _OWN = (_PACKAGE / "bundled", _PACKAGE.parent)  # in a wheel, and in a checkout
 _PARTS = ("notebooks", "params")
 
 
+def working_folder() -> Path:
+    """The current folder; or the project above, in its notebooks/ or params/.
+
+    JupyterLab starts a terminal beside the notebook that is open.
+    """
+    here = Path.cwd()
+    is_part = here.name in _PARTS and _is_project(here.parent) and not _is_project(here)
+    return here.parent if is_part else Path()
+
+
 def find_project(folder: Path | None) -> Path:
     """The one given, the current one, or gemmlab's own."""
-    for root in [folder] if folder else [Path.cwd(), *_OWN]:
+    for root in [folder] if folder else [working_folder(), *_OWN]:
         if _is_project(root):
             return root.absolute()
     raise InputError(f"{folder or Path.cwd()} must hold notebooks/ and params/defaults.yaml")
