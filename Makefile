@@ -86,9 +86,11 @@ lint: $(READY)-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The terminal's shell is named, or Jupyter may start a login shell, which resets PATH.
 lab: $(READY)-lab
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab \
 		--LabApp.default_url=/lab/tree/notebooks/tour.ipynb \
+		--ServerApp.terminado_settings="shell_command=$${SHELL:-sh}" \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
 bench: $(READY)-test

@@ -26,13 +26,21 @@ def offer_names(modules: list[str]) -> None:
         value = shell.user_ns.get(variable)
         module = ".".join([value.__name__, *attributes]) if type(value) is ModuleType else None
         names = _exported(module) if module in modules else []
-        completions = [SimpleCompletion(name) for name in names if name.startswith(typed)]
+        completions = [
+            SimpleCompletion(name, type="module" if f"{module}.{name}" in modules else _kind(name))
+            for name in names
+            if name.startswith(typed)
+        ]
         return {"completions": completions, "matched_fragment": typed, "suppress": True}
 
     matchers = shell.Completer.custom_matchers
     # Once only, also after a reload of gemmlab.
     matchers[:] = [m for m in matchers if getattr(m, "matcher_identifier", "") != "gemmlab"]
     matchers.append(match)
+
+
+def _kind(name: str) -> str:
+    return "class" if name[0].isupper() else "function"
 
 
 def _exported(module: str) -> list[str]:

@@ -7,7 +7,6 @@ at full precision, the formatted cells, the figure as PDF.
 
 import base64
 import html
-import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from gemmlab.errors import InputError, require_columns, unknown_name, warn
 from gemmlab.notebook.captions import evidence_rows, state_evidence
 from gemmlab.notebook.frames import cell_writer, compared_numbers, flat, heading, to_csv
 from gemmlab.notebook.wording import literal
-from gemmlab.plots.style import styled
+from gemmlab.plots.style import render
 
 MIME = "application/vnd.gemmlab+json"
 METADATA = "gemmlab"
@@ -141,10 +140,7 @@ def figure(
     """
 
     def encoded(kind: str, **options: Any) -> str:
-        stream = io.BytesIO()
-        with styled():
-            drawing.savefig(stream, format=kind, **options)
-        return base64.b64encode(stream.getvalue()).decode()
+        return base64.b64encode(render(drawing, kind, **options)).decode()
 
     if not isinstance(drawing, Figure):
         raise InputError(f"figure takes a matplotlib Figure, not {type(drawing).__name__}")
@@ -159,8 +155,13 @@ def figure(
         "pdf": encoded("pdf", metadata={"CreationDate": None}),
     }
     drawing.set_layout_engine("none")  # the PDF's layout serves the PNG too
+    _show("caption", {"text/markdown": _anchor(f"fig-{name}")}, {})
     _show("figure", {"text/plain": f"figure {name}", "image/png": encoded("png", dpi=110)}, payload)
-    _caption(_anchor(f"fig-{name}") + caption, statement.text)
+    _caption(caption, statement.text)
+    if drawing.canvas.manager:  # pyplot would show it again at the end of the cell
+        from matplotlib import pyplot
+
+        pyplot.close(drawing)
 
 
 def _attachment(frame: pd.DataFrame, name: str, machine_dependent: Sequence[str]) -> dict[str, Any]:

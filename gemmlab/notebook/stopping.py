@@ -11,7 +11,7 @@ class NotApplicable(GemmlabError):
     """Raised by `require`, which has shown the reason already."""
 
     def _render_traceback_(self) -> list[str]:
-        return []
+        return ["The notebook stops here."]  # for no lines, JupyterLab would repeat the reason
 
 
 def require(condition: object, reason: str) -> None:

@@ -13,10 +13,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
 
 from gemmlab.errors import InputError, require_columns, warn
 
 PAGE_WIDTH = 6.3  # inches of text on the report's page
+_SLACK = 0.02  # inches; a label's box is larger than its letters
 
 # Okabe and Ito's colours, with a marker each for print in grey.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
@@ -26,6 +28,7 @@ _SETTINGS = {
     "font.family": ["STIXGeneral", "DejaVu Sans"],
     "font.size": 9,
     "mathtext.fontset": "stix",
+    "text.hinting": "none",  # so that a label is as wide in a PNG as in the PDF
     "axes.titlesize": 9,
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
@@ -69,10 +72,23 @@ class Drawing(Figure):
     rows: pd.DataFrame | None = None
 
     def _repr_png_(self) -> bytes:
+        return render(self, "png", dpi=110)
+
+
+def render(figure: Figure, kind: str, **options: Any) -> bytes:
+    """The figure as a file of this kind, enlarged if a label reaches past its edge."""
+
+    def saved(box: Bbox | None) -> bytes:
         stream = io.BytesIO()
-        with styled():
-            self.savefig(stream, format="png", dpi=110)
+        figure.savefig(stream, format=kind, bbox_inches=box, **options)
         return stream.getvalue()
+
+    with styled():
+        content = saved(None)  # which also lays the figure out
+        page, ink = figure.bbox_inches, figure.get_tightbbox()
+        if (ink.min >= page.min - _SLACK).all() and (ink.max <= page.max + _SLACK).all():
+            return content
+        return saved(Bbox.union([page, ink.padded(_SLACK)]))
 
 
 def literal(text: object) -> str:

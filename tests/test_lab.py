@@ -1,0 +1,158 @@
+"""What a person in JupyterLab sees, asked of a real kernel as the lab asks it."""
+
+import base64
+import io
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from jupyter_client.manager import start_new_kernel
+from matplotlib.image import imread
+
+import gemmlab as gl
+from gemmlab.report.project import copy_project, find_project, working_folder
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.xdist_group("lab")
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    manager, client = start_new_kernel(cwd=ROOT, env=environment)
+    run(client, "import gemmlab as gl")
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def run(client, code):
+    """The cell's status and its outputs. Like the lab, it offers to answer `input()`."""
+    messages = []
+    reply = client.execute_interactive(
+        code, allow_stdin=True, stop_on_error=False, output_hook=messages.append, timeout=120
+    )
+    contents = [message["content"] for message in messages]
+    return reply["content"]["status"], [c for c in contents if "data" in c or "traceback" in c]
+
+
+def pictures(outputs):
+    encoded = [output["data"]["image/png"] for output in outputs if "image/png" in output["data"]]
+    return [base64.b64decode(text) for text in encoded]
+
+
+def has_blank_edges(png):
+    pixels = imread(io.BytesIO(png))
+    return all(np.all(edge == 1) for edge in (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]))
+
+
+def test_tab_lists_names_and_their_kinds_without_loading_them(kernel):
+    def offered(code):
+        reply = kernel.complete(code, reply=True, timeout=60)["content"]
+        return {m["text"]: m["type"] for m in reply["metadata"]["_jupyter_types_experimental"]}
+
+    run(kernel, "import sys; before = set(sys.modules)")
+    kinds = offered("gl.")
+    assert set(kinds) == set(gl.__all__)
+    assert [kinds[name] for name in ("matmul", "Schedule", "plots")] == [
+        "function", "class", "module",
+    ]  # fmt: skip
+    assert set(offered("figure = gl.plots.cu")) == {"curves"}
+    assert run(kernel, "assert 'torch' not in set(sys.modules) - before")[0] == "ok"
+
+
+def test_a_mistyped_device_gives_one_line(kernel):
+    _, [error] = run(kernel, "gl.device('mi30')")
+    [line] = error["traceback"]
+    assert "did you mean mi300?" in line
+    assert "\n" not in line
+
+
+def test_require_fails_the_cell_gives_its_reason_once_and_leaves_the_kernel_usable(kernel):
+    status, [reason, error] = run(kernel, "gl.notebook.require(False, 'It needs FP8.')")
+    assert status == "error"  # on which the lab drops the cells that wait
+    assert "It needs FP8." in reason["data"]["text/markdown"]
+    assert error["traceback"]
+    assert "FP8" not in "".join(error["traceback"])
+    assert run(kernel, "6 * 7")[1][0]["data"]["text/plain"] == "42"
+
+
+def test_a_pyplot_figure_shows_once_and_whole_below_its_anchor(kernel):
+    _, outputs = run(
+        kernel,
+        "import matplotlib.pyplot as plt\n"
+        "figure, ax = plt.subplots(figsize=(4, 1.7))\n"
+        "ax.set(xlabel='a label below the edge')\n"
+        "gl.notebook.figure(figure, 'mine', 'Mine.', evidence='exact')",
+    )
+    [picture] = pictures(outputs)
+    assert has_blank_edges(picture)
+    assert 'id="fig-mine"' in outputs[0]["data"]["text/markdown"]
+    assert pictures(outputs[1:2]) == [picture]
+
+
+def test_a_plot_at_the_end_of_a_cell_shows_once(kernel):
+    code = "gl.plots.curves({'k': [1, 2], 'error': [3, 4]}, x='k', y='error')"
+    assert len(pictures(run(kernel, code)[1])) == 1
+
+
+def test_a_figure_grows_only_for_a_label_that_does_not_fit():
+    def drawn(label):
+        table = pd.DataFrame({"k": [1, 2], label: [3, 4]})
+        return gl.plots.curves(table, x="k", y=label)._repr_png_()
+
+    short, long = drawn("error"), drawn("the error of a product, " * 4)
+    assert imread(io.BytesIO(short)).shape[1] == round(6.3 * 110)
+    assert imread(io.BytesIO(long)).shape[0] > imread(io.BytesIO(short)).shape[0]
+    assert has_blank_edges(long)
+
+
+def test_long_row_names_fit_the_page_in_the_lab_as_in_the_pdf(kernel):
+    _, outputs = run(
+        kernel,
+        "rows = {'case': ['addmm, flag on 10001×10000×10002', 'large'], 'error': [1, 2]}\n"
+        "figure = gl.plots.dots(rows, x='error', row='case')\n"
+        "gl.notebook.figure(figure, 'cases', 'Cases.', evidence='exact')",
+    )
+    [picture] = pictures(outputs)
+    assert has_blank_edges(picture)
+    assert imread(io.BytesIO(picture)).shape[1] == round(6.3 * 110)
+
+
+def test_a_bar_appears_during_long_work_and_is_erased(kernel):
+    _, outputs = run(
+        kernel,
+        "import time\nfrom gemmlab import progress\n"
+        "with progress.work_bar('matmul', 2e9):\n"
+        "    time.sleep(1.1)\n"
+        "    progress.report_work(1e9)",
+    )
+    assert "50%" in outputs[0]["data"]["text/plain"]
+    assert outputs[-1]["data"]["text/plain"] == ""
+
+
+def test_make_lab_opens_the_tour_and_keeps_the_environment_on_the_path(tmp_path):
+    python = tmp_path / "bin" / "python"
+    python.parent.mkdir()
+    python.write_text('#!/bin/sh\nprintf "%s\\n" "$PATH" "$@"\n')
+    python.chmod(0o755)
+    (tmp_path / ".ready-lab").touch()
+    command = ["make", "--silent", "--no-print-directory", "lab", f"VENV={tmp_path}"]
+    environment = {"PATH": os.environ["PATH"], "SHELL": "/bin/zsh"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    path, *arguments = printed.splitlines()
+    assert path.startswith(f"{python.parent}:")
+    assert "--LabApp.default_url=/lab/tree/notebooks/tour.ipynb" in arguments
+    assert "--ServerApp.terminado_settings=shell_command=/bin/zsh" in arguments
+
+
+def test_a_terminal_beside_the_notebooks_works_on_their_project(tmp_path, monkeypatch):
+    copy_project(project := tmp_path.resolve() / "study")
+    monkeypatch.chdir(project / "notebooks")
+    assert find_project(None) == working_folder() == project
+    (elsewhere := tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(elsewhere)
+    assert working_folder() == Path()
