@@ -95,7 +95,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _tolerance(arguments: argparse.Namespace) -> int:
-    shape = None
+    shape: Any = None
     if arguments.shape:
         if not re.fullmatch(r"\d+([x×,]\d+){2}", arguments.shape.lower().replace(" ", "")):
             raise InputError(f"--shape must read like 128x4096x4096, not {arguments.shape!r}")

@@ -86,7 +86,7 @@ def render(figure: Figure, kind: str, **options: Any) -> bytes:
     with styled():
         content = saved(None)  # which also lays the figure out
         page, ink = figure.bbox_inches, figure.get_tightbbox()
-        if (ink.min >= page.min - _SLACK).all() and (ink.max <= page.max + _SLACK).all():
+        if max(-ink.x0, -ink.y0, ink.x1 - page.x1, ink.y1 - page.y1) <= _SLACK:
             return content
         return saved(Bbox.union([page, ink.padded(_SLACK)]))
 

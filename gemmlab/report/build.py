@@ -81,7 +81,8 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
         names = ", ".join(other.device.name for other in job.others)
         print(f"{names}, emulated, side by side" if job.others else subject)
     total, count = sum(len(job.notebooks) for job in jobs), 0
-    print(f"preset {jobs[0].preset}: {total} notebooks, {runner.description}", flush=True)
+    noun = "notebook" if total == 1 else "notebooks"
+    print(f"preset {jobs[0].preset}: {total} {noun}, {runner.description}", flush=True)
     failures: list[ReportError] = []
 
     def take(draft: _Draft, name: str, done: Done, is_new: bool) -> None:

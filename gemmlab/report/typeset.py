@@ -32,8 +32,8 @@ _PRINTED = ("name", "evidence", "sections", "header", "rows", "numeric")
 
 def write_attachments(chapters: list[Chapter], folder: Path) -> None:
     """tables/*.csv, tables/*.tex for those that are printed, and figures/*.pdf."""
-    for name in ("tables", "figures"):
-        (folder / name).mkdir()
+    for part in ("tables", "figures"):
+        (folder / part).mkdir()
     for block in (block for chapter in chapters for block in chapter.blocks):
         files: dict[str, bytes] = {}
         name = block.payload.get("name")
