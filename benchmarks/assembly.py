@@ -2,11 +2,11 @@
 
 import gemmlab as gl
 from gemmlab.devices.device import find_scaled_unit, find_unit
+from gemmlab.engines.cpu.machine_code import parsed, target_machine
+from gemmlab.engines.cpu.micro_kernel import kernel_module
+from gemmlab.engines.cpu.vectors import WIDTH
 from gemmlab.formats.records import E8M0, FLOAT32, get_format
-from gemmlab.kernels.lanes import WIDTH
-from gemmlab.kernels.machine_code import parsed, target_machine
-from gemmlab.kernels.tile import kernel_module
-from gemmlab.kernels.unit import Unit
+from gemmlab.units.unit import Unit
 
 
 def instructions(unit: Unit) -> int:

@@ -1,6 +1,9 @@
 """The labels that say how far a stage of a result can be trusted."""
 
 from collections.abc import Iterable
+from typing import Any
+
+Plan = dict[str, dict[str, Any]]  # each stage of a result, by its name
 
 MEASURED = "measured"
 MATCHES_HARDWARE = "matches hardware"
@@ -19,3 +22,8 @@ MEANINGS = {
 
 def weakest(labels: Iterable[str]) -> str:
     return max(labels, key=list(MEANINGS).index)
+
+
+def stage(evidence: str, description: str, **details: Any) -> dict[str, Any]:
+    """One entry of a plan."""
+    return {"evidence": evidence, "description": description, **details}

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from gemmlab.backends.problem import Operand
-from gemmlab.backends.steps import Step
 from gemmlab.errors import InputError, NotModelledError, RefusedError
 from gemmlab.formats.records import get_format, storage_format
+from gemmlab.ops.auxiliary import solve_auxiliary
 from gemmlab.ops.batch_norm import read_statistics
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.geometry import read_axes, read_sizes
 from gemmlab.ops.operands import read_flag, read_operand
 from gemmlab.ops.result import Result
-from gemmlab.ops.steps import solve_step
+from gemmlab.program.auxiliary import Auxiliary
+from gemmlab.program.operand import Operand
 
 __all__ = [
     "add",
@@ -73,7 +73,7 @@ def maximum(a: object, b: object, *, device: DeviceLike, dtype: object = None) -
 def relu(x: object, *, device: DeviceLike, dtype: object = None) -> Result:
     """x where it is above zero or NaN, else zero."""
     operand = _read(x, "x", dtype)
-    return solve_step(Step("relu", {"x": operand}, operand.values.shape), resolve(device))
+    return solve_auxiliary(Auxiliary("relu", {"x": operand}, operand.values.shape), resolve(device))
 
 
 def batch_norm(
@@ -95,7 +95,7 @@ def batch_norm(
         )
     given = {"mean": mean, "var": var, "gamma": gamma, "beta": beta, "eps": eps}
     statistics = read_statistics(given, operand.values.shape[1], operand.format, dtype is not None)
-    return solve_step(statistics.step(operand), resolve(device))
+    return solve_auxiliary(statistics.operation(operand), resolve(device))
 
 
 def max_pool2d(
@@ -155,8 +155,8 @@ def reshape(x: object, shape: Sequence[int], *, device: DeviceLike, dtype: objec
             f"cannot reshape {operand.values.shape}, which has {math.prod(operand.values.shape)} "
             f"elements, to {shape!r}: the sizes must multiply to that, and only one may be -1"
         ) from None
-    step = Step("reshape", {"x": operand}, found, {"shape": list(found)})
-    return solve_step(step, resolve(device))
+    operation = Auxiliary("reshape", {"x": operand}, found, {"shape": list(found)})
+    return solve_auxiliary(operation, resolve(device))
 
 
 def _read(x: object, name: str, dtype: object) -> Operand:
@@ -183,7 +183,7 @@ def _binary(name: str, a: object, b: object, device: DeviceLike, dtype: object) 
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise InputError(f"the shapes {shapes[0]} and {shapes[1]} do not broadcast") from None
-    return solve_step(Step(name, {"a": first, "b": second}, shape), resolve(device))
+    return solve_auxiliary(Auxiliary(name, {"a": first, "b": second}, shape), resolve(device))
 
 
 def _read_images(x: object, dtype: object) -> Operand:
@@ -214,7 +214,7 @@ def _pool(
     axes = read_axes((height, width), tuple(window), window if stride is None else stride, pads, 1)
     attrs = {"kernel_size": window, "stride": [axis.stride for axis in axes], "padding": pads}
     shape = (*leading, *(axis.outputs for axis in axes))
-    return solve_step(Step(name, {"x": operand}, shape, attrs | more), resolve(device))
+    return solve_auxiliary(Auxiliary(name, {"x": operand}, shape, attrs | more), resolve(device))
 
 
 def _global_pool(
@@ -222,4 +222,6 @@ def _global_pool(
 ) -> Result:
     operand, keep = _read_images(x, dtype), read_flag(keepdims, "keepdims")
     shape = operand.values.shape[:-2] + (1, 1) * keep
-    return solve_step(Step(name, {"x": operand}, shape, {"keepdims": keep}), resolve(device))
+    return solve_auxiliary(
+        Auxiliary(name, {"x": operand}, shape, {"keepdims": keep}), resolve(device)
+    )

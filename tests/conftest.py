@@ -4,7 +4,7 @@ import shutil
 import pytest
 from matplotlib.figure import Figure
 
-from gemmlab.analysis.upstream import clml, integer_weights, pytorch
+from gemmlab.validation.upstream import clml, integer_weights, pytorch
 
 from in_process import execute
 from projects import write_notebook, write_report

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import gemmlab as gl
-from gemmlab.analysis.bounds import block_error
+from gemmlab.engines.cpu.chain import run_chain
 from gemmlab.formats.records import E2M1, E8M0, FLOAT16, get_format
-from gemmlab.kernels.chain import run_chain
-from gemmlab.kernels.unit import BlockScales
+from gemmlab.units.unit import BlockScales
 
 from support import distinct_units
 
@@ -86,8 +85,8 @@ def test_a_blocks_bound_holds_and_is_approached_by_terms_just_under_a_cut(device
         error = result - np.maximum(c, first) - np.minimum(c, first) - others
         worst = max(worst, np.abs(error / (c + first + others))[np.isfinite(result)].max())
     # Rule C's bound charges both halves in full, though only one can hold the largest product.
-    share = 0.4 if unit.rule == "align_floor_halves" else 0.6
-    assert share * block_error(unit) < worst <= block_error(unit)
+    share = 0.4 if unit.rule.name == "align_floor_halves" else 0.6
+    assert share * unit.rule.block_error(unit) < worst <= unit.rule.block_error(unit)
 
 
 def test_rule_gs_bound_is_nearly_reached_where_the_leading_group_is_a_quarter_of_its_scales():
@@ -106,7 +105,9 @@ def test_rule_gs_bound_is_nearly_reached_where_the_leading_group_is_a_quarter_of
     )
     exact = bit(2) + 3 * 511 * bit(44) + c
     assert result.item() == 0.25
-    assert 0.998 * block_error(unit) < (exact - bit(2)) / exact < block_error(unit)
+    assert (
+        0.998 * unit.rule.block_error(unit) < (exact - bit(2)) / exact < unit.rule.block_error(unit)
+    )
 
 
 @pytest.mark.parametrize(

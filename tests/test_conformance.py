@@ -3,10 +3,10 @@ import json
 import pytest
 
 import gemmlab as gl
-from gemmlab.analysis.upstream import clml
 from gemmlab.cli import main
 from gemmlab.devices.registry import PROFILES
 from gemmlab.ops.lowering import Graph
+from gemmlab.validation.upstream import clml
 
 
 @pytest.mark.parametrize(

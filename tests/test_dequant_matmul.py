@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import gemmlab as gl
-from gemmlab.backends import emulated_dequant
 from gemmlab.devices.device import find_unit
 from gemmlab.formats.records import get_format
-from gemmlab.kernels.plain_gemm import dequant_element
+from gemmlab.program import quantised
+from gemmlab.program.plain import dequant_element
 from gemmlab.quant.integer_weight import IntegerWeight
 
 from support import assert_same_bits, draw
@@ -63,7 +63,7 @@ def test_kernels_equal_their_twin(device, dtype, accumulate, shuffled, order):
             out_dtype=accumulate,
         )
         plain = IntegerWeight.of(weight)
-        lines = list(zip(plain.steps().tolist(), plain.scales.tolist(), strict=True))
+        lines = list(zip(plain.centred_codes().tolist(), plain.scales.tolist(), strict=True))
         expected = [
             [
                 dequant_element(unit, order, row, steps, plain.groups.tolist(), scales, fmt) + 0.0
@@ -118,7 +118,7 @@ def test_adreno_does_not_fuse_or_keep_subnormals():
 def test_scaling_before_is_linear_on_the_rounded_weight_with_one_last_rounding(
     activation, monkeypatch
 ):
-    monkeypatch.setattr(emulated_dequant, "_WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr(quantised, "_WEIGHTS_AT_ONCE", 1)
     function = getattr(torch.nn.functional, activation) if activation else torch.clone
     w = (
         WEIGHT.codes - WEIGHT.zero_point.repeat_interleave(32, 1)

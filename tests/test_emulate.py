@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gemmlab as gl
-from gemmlab.backends import live_scaled
-from gemmlab.backends.torch_flags import precision_flags
+from gemmlab.backends.live import scaled as live_scaled
+from gemmlab.backends.live.torch_flags import precision_flags
 
 from support import assert_same_bits, randn
 
@@ -138,9 +138,9 @@ def test_attention_keeps_its_scores_in_float32():
 def test_torchs_scaled_matmuls_in_torchs_layouts(device, recipe):
     x, w = randn((40, 640), (256, 640))
     (expected,) = gl.compare(x, w, op="linear", recipe=recipe, devices=device).results.values()
-    problem = expected._truth.problem
+    problem = expected._exact.problem
     with gl.emulate(device):
-        _, values = live_scaled.call_torch(problem, problem.scaling, "cpu")
+        _, values = live_scaled.call_torch(problem, "cpu")
     assert_same_bits(values, expected.values)
 
 

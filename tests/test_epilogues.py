@@ -12,7 +12,7 @@ import gemmlab as gl
 from gemmlab.formats.plain import round_number
 from gemmlab.formats.records import BFLOAT16
 from gemmlab.formats.rounding import round_array
-from gemmlab.kernels.plain_gemm import int16_element
+from gemmlab.program.plain import int16_element
 
 from support import TARGETS, assert_same_bits, draw, randn
 

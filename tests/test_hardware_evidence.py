@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import gemmlab as gl
-from gemmlab.analysis.captures import replay_captures
-from gemmlab.analysis.public_cases import public_cases
 from gemmlab.cli import main
 from gemmlab.devices.registry import packaged_devices
-from gemmlab.kernels.unit import RULES
+from gemmlab.units.rules import RULES
+from gemmlab.validation.captures import replay_captures
+from gemmlab.validation.public_cases import public_cases
 
 
 def test_every_recorded_result_matches(captures):
@@ -21,7 +21,7 @@ def test_a_unit_is_labelled_matches_hardware_exactly_when_a_capture_covers_it(ca
     table = replay_captures(captures)
     recorded = set(zip(table.profile, table.format, table.accumulator, table.rule, strict=True))
     claimed = {
-        (name, fmt, entry.accumulator, RULES[entry.rule])
+        (name, fmt, entry.accumulator, RULES[entry.rule].letter)
         for name, device in packaged_devices().items()
         for entry in device.profile.units
         for fmt in entry.formats

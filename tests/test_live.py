@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import gemmlab as gl
-from gemmlab.backends.live import place
-from gemmlab.backends.torch_flags import precision_flags
+from gemmlab.backends.live.gemm import place
+from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.devices.registry import packaged_like
 from gemmlab.ops.operands import read_operand
 

@@ -7,10 +7,10 @@ import torch
 
 import gemmlab as gl
 from gemmlab.devices.device import find_scaled_unit
+from gemmlab.engines.cpu.chain import run_chain
 from gemmlab.formats.records import get_format
-from gemmlab.kernels.chain import run_chain
-from gemmlab.kernels.unit import BlockScales
 from gemmlab.quant.fp4_layouts import pack_fp4
+from gemmlab.units.unit import BlockScales
 
 from support import GPUS, REGIMES, assert_same_bits, draw, draw_scales
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import gemmlab as gl
 from gemmlab.formats.records import FLOAT16, FLOAT32
-from gemmlab.kernels.plain import flushed
+from gemmlab.units.exact import flushed
 
 from support import REGIMES, TARGETS, as_float64, assert_same_bits, draw, randn
 

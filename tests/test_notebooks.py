@@ -13,11 +13,11 @@ import pandas as pd
 import pytest
 
 import gemmlab as gl
-from gemmlab.hardware.record import record
-from gemmlab.hardware.recording import Recording, write_recording
 from gemmlab.notebook import outputs
 from gemmlab.report.job import plan_job
 from gemmlab.report.notebooks import read_notebook
+from gemmlab.validation.record import record
+from gemmlab.validation.recording import Recording, write_recording
 
 from in_process import run_cells
 from projects import TINY

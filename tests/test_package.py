@@ -15,7 +15,7 @@ from projects import pdf_text
 from support import ROOT
 
 CACHED = """import numpy as np, gemmlab as gl
-from gemmlab.kernels import driver, machine_code
+from gemmlab.engines.cpu import driver, machine_code
 machine_code._store = None  # which only a compilation calls
 assert gl.matmul([3.0], [5.0], dtype="tf32", device="a100").values == 15
 assert not driver.compiled_driver(np.dtype("float32")).stats.cache_misses

@@ -10,7 +10,7 @@ from gemmlab.devices.device import Device, find_unit
 from gemmlab.devices.registry import packaged_like
 from gemmlab.devices.schema import Profile
 from gemmlab.formats.records import get_format
-from gemmlab.hardware.probe import probe
+from gemmlab.validation.probe import probe
 
 from support import GPUS, REGIMES, assert_same_bits, draw
 
@@ -98,7 +98,11 @@ def test_alignment_is_seen_as_far_as_the_least_product_of_e4m3(rule, bits):
     entry = {"formats": "e4m3", "instructions": "secret", "rule": rule, "block": 16}
     entry |= {"alignment_bits": bits} | ({"floor_exponent": -133} if "chop" in rule else {})
     (finding,) = probe(Device(Profile(name="x", title="X", units=[entry])), "found").findings
-    assert (finding.unit.rule, finding.unit.block, finding.unit.alignment_bits) == (rule, 16, bits)
+    assert (finding.unit.rule.name, finding.unit.block, finding.unit.alignment_bits) == (
+        rule,
+        16,
+        bits,
+    )
 
 
 def test_a_device_that_shows_nothing_is_not_said_to_fit_no_rule(tmp_path, capsys):

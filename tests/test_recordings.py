@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import gemmlab as gl
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.cli import main
 from gemmlab.devices.registry import packaged_like, require_architecture
-from gemmlab.hardware.record import record
-from gemmlab.hardware.recording import read_recording, write_recording
+from gemmlab.validation.record import record
+from gemmlab.validation.recording import read_recording, write_recording
 
 from support import ROOT
 

@@ -14,9 +14,9 @@ import pytest
 from pypdf import PdfReader
 
 import gemmlab as gl
-from gemmlab.analysis.upstream import pytorch
 from gemmlab.cli import main
 from gemmlab.report.environment import usable_cores
+from gemmlab.validation.upstream import pytorch
 
 from projects import TINY, arguments, eventually, pdf_text, snapshot, write_notebook
 from support import ROOT

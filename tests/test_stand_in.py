@@ -10,8 +10,8 @@ import torch
 
 import gemmlab as gl
 from gemmlab.cli import main
-from gemmlab.hardware import record as recorder
-from gemmlab.hardware.recording import read_recording, write_recording
+from gemmlab.validation import record as recorder
+from gemmlab.validation.recording import read_recording, write_recording
 
 from stand_in import install
 from support import assert_same_bits, randn

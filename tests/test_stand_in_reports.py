@@ -9,8 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import gemmlab as gl
-from gemmlab.analysis.upstream import pytorch
 from gemmlab.cli import main
+from gemmlab.validation.upstream import pytorch
 
 from projects import TINY
 from stand_in import install

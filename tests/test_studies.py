@@ -7,16 +7,17 @@ import pytest
 import torch
 
 import gemmlab as gl
-from gemmlab.analysis.bounds import block_error, chain_bounds
+from gemmlab.analysis.bounds import chain_bounds
 from gemmlab.analysis.sampling import sample_outputs
-from gemmlab.analysis.upstream import pytorch
-from gemmlab.analysis.upstream.case import Run, score
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
+from gemmlab.engines.cpu.chain import run_chain
 from gemmlab.formats.records import FLOAT32, get_format
-from gemmlab.kernels.chain import run_chain
-from gemmlab.kernels.unit import Unit
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.studies.inputs import draw
+from gemmlab.units.rules import RULES
+from gemmlab.units.unit import Unit
+from gemmlab.validation.upstream import pytorch
+from gemmlab.validation.upstream.case import Run, score
 
 from support import assert_same_bits, distinct_units
 
@@ -44,12 +45,12 @@ def test_the_worst_case_bound_holds_where_a_large_term_swamps_the_others(device,
 def test_the_bound_is_nearly_reached_by_terms_just_under_the_cut():
     a = np.float16([1] + [2.0**-12 * (1 - 2.0**-11)] * 15)
     result = gl.mma(a, np.float16([1] + [2.0**-13] * 15), device="h100")
-    bound = block_error(gl.device("h100").profile.units[0].unit)
+    bound = gl.studies.units("h100").block_error[0]
     assert 0.7 * bound < result.errors().componentwise_max < bound
 
 
 def test_for_plain_fma_the_bound_is_the_textbook_one():
-    worst, likely = chain_bounds(Unit("fma"), 1000, FLOAT32, None)
+    worst, likely = chain_bounds(Unit(RULES["fma"]), 1000, FLOAT32, None)
     assert worst == pytest.approx(float((1 + Fraction(1, 2**24)) ** 1000 - 1))
     assert likely == pytest.approx(5.387 * 1000**0.5 * 2.0**-24, rel=1e-3)
 

@@ -1,9 +1,11 @@
 """The fast kernels against their plain twins."""
 
+import functools
 import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -12,20 +14,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmlab as gl
+from gemmlab.engines.cpu import driver, vectors
+from gemmlab.engines.cpu.chain import run_chain
+from gemmlab.engines.cpu.elementwise import round_to
 from gemmlab.formats.records import BFLOAT16, E5M2, FLOAT16, FLOAT32, TF32, get_format
 from gemmlab.formats.rounding import round_array
-from gemmlab.kernels import chain, driver, lanes, plain
-from gemmlab.kernels.chain import run_chain
-from gemmlab.kernels.epilogue import round_to
-from gemmlab.kernels.rules import Limits
-from gemmlab.kernels.unit import Unit
+from gemmlab.units import exact
+from gemmlab.units.rule import NarrowRange
+from gemmlab.units.rules import RULES, get_rule
+from gemmlab.units.unit import Unit
 
 from support import REGIMES, ROOT, assert_same_bits, distinct_units, draw
 
 
 def assert_equals_twin(unit, a, b, c, formats):
     expected = [
-        [plain.chain(unit, a[i], b[:, j], float(c[i, j]), formats) for j in range(b.shape[1])]
+        [exact.chain(unit, a[i], b[:, j], float(c[i, j]), formats) for j in range(b.shape[1])]
         for i in range(len(a))
     ]
     assert_same_bits(run_chain(unit, a, b, formats, c), expected)
@@ -49,11 +53,13 @@ def invented_units(draw_):
     return draw_(
         st.sampled_from(
             [
-                Unit("align_chop", 5 * block, FLOAT32, bits, draw_(st.integers(1, 23)), -140),
-                Unit("align_chop", block, FLOAT16, bits, 23, -16),
-                Unit("align_floor", block, FLOAT32, bits),
-                Unit("align_floor_halves", 2 * block, FLOAT32, bits),
-                Unit("exact_sum", block),
+                Unit(
+                    RULES["align_chop"], 5 * block, FLOAT32, bits, draw_(st.integers(1, 23)), -140
+                ),
+                Unit(RULES["align_chop"], block, FLOAT16, bits, 23, -16),
+                Unit(RULES["align_floor"], block, FLOAT32, bits),
+                Unit(RULES["align_floor_halves"], 2 * block, FLOAT32, bits),
+                Unit(RULES["exact_sum"], block),
             ]
         )
     )
@@ -107,7 +113,7 @@ def test_an_element_does_not_depend_on_its_neighbours_or_its_tile(device):
     result = gl.mma(a, b, device=device, dtype="bf16").values
     unit = next(e.unit for e in gl.device(device).profile.units if "bfloat16" in e.formats)
     for i, j in [(0, 0), (17, 3), (16, 40), (18, 41), (264, 288), (529, 543), (529, 544)]:
-        assert_same_bits(result[i, j], plain.chain(unit, a[i], b[:, j], 0.0, (BFLOAT16,) * 2))
+        assert_same_bits(result[i, j], exact.chain(unit, a[i], b[:, j], 0.0, (BFLOAT16,) * 2))
     assert_same_bits(gl.mma(a, b[:, 7:9], device=device, dtype="bf16").values, result[:, 7:9])
 
 
@@ -140,7 +146,7 @@ def test_kernels_compiled_for_a_processor_without_vector_extensions_equal_their_
 
 
 def test_the_driver_and_the_micro_kernels_agree_on_the_panel_width():
-    assert driver.WIDTH == lanes.WIDTH
+    assert driver.WIDTH == vectors.WIDTH
 
 
 @pytest.mark.parametrize(
@@ -156,7 +162,7 @@ def test_the_driver_and_the_micro_kernels_agree_on_the_panel_width():
 )
 def test_parameters_that_the_kernels_cannot_hold_are_refused(arguments, message):
     with pytest.raises(gl.InputError, match=message):
-        Unit(*arguments)
+        Unit(get_rule(arguments[0]), *arguments[1:])
 
 
 @pytest.mark.parametrize("device", ["v100", "a100", "h100", "mi300"])
@@ -176,8 +182,14 @@ def test_sums_that_cancel_or_grow_at_the_edges_of_the_word_kernels(device, power
         )
 
 
+@functools.cache
+def wide_only(unit):
+    forms = unit.forms._replace(narrow_range=lambda unit, formats: NarrowRange(1, 0, 0))
+    return replace(unit, rule=replace(unit.rule, fast=forms))
+
+
 @pytest.mark.parametrize("device", ["v100", "a100", "h100", "l40s", "mi300"])
-def test_the_narrow_form_equals_the_wide_one_on_millions_of_blocks(device, monkeypatch):
+def test_the_narrow_form_equals_the_wide_one_on_millions_of_blocks(device):
     rng = np.random.default_rng(7)
     for entry in gl.device(device).profile.units:
         if entry.rule == "fma" or entry.accumulator != "float32":
@@ -194,9 +206,7 @@ def test_the_narrow_form_equals_the_wide_one_on_millions_of_blocks(device, monke
                     overflow="saturate",
                 )
             narrow = run_chain(entry.unit, a, b, (fmt, fmt))
-            with monkeypatch.context() as patch:
-                patch.setattr(chain, "narrow_limits", lambda unit, formats: Limits(1, 0, 0))
-                assert_same_bits(narrow, run_chain(entry.unit, a, b, (fmt, fmt)))
+            assert_same_bits(narrow, run_chain(wide_only(entry.unit), a, b, (fmt, fmt)))
 
 
 @pytest.mark.parametrize("name", ["fp16", "bf16", "tf32", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
@@ -211,7 +221,7 @@ def test_the_compiled_rounding_equals_its_twin(name):
 @pytest.mark.parametrize("rule", ["align_chop", "align_floor", "align_floor_halves"])
 @pytest.mark.parametrize("fmt", [FLOAT16, BFLOAT16])
 def test_an_infinite_sum_survives_later_blocks_with_infinite_products(rule, fmt):
-    unit = Unit(rule, 2, FLOAT32, 24, *([23, -140] if rule == "align_chop" else []))
+    unit = Unit(RULES[rule], 2, FLOAT32, 24, *([23, -140] if rule == "align_chop" else []))
     values = [np.inf, -np.inf, 0, 1, fmt.max_value]
     a = np.array(list(itertools.product(values, repeat=4)), np.float32)
     b = np.array([[1, fmt.max_value]] * 4, np.float32)

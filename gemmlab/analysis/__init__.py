@@ -1,1 +1,1 @@
-"""What is built on the operators: analyses of a product, the torch mode, and checks."""
+"""Questions about one product: compare, explain, tolerance, diagnose and bounds."""

@@ -6,13 +6,14 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
-from gemmlab.backends.problem import Problem
-from gemmlab.backends.trace import open_chains
-from gemmlab.batches import product_shape
 from gemmlab.devices.device import Device
-from gemmlab.errors import NotModelledError
+from gemmlab.devices.plan import plan
 from gemmlab.formats.plain import exponent
-from gemmlab.kernels import plain
+from gemmlab.program.executor import as_read
+from gemmlab.program.main_loop import pieces
+from gemmlab.program.problem import Problem
+from gemmlab.program.schedule import split_positions
+from gemmlab.units.exact import chain
 
 _COLUMNS = [
     "chain",
@@ -33,29 +34,27 @@ def block_by_block(problem: Problem, device: Device, index: tuple[int, ...]) -> 
     The exact sum of the products and the earlier accumulator has `bits_kept` + `bits_lost`
     significant bits, of which the new accumulator gets the first `bits_kept` right.
     """
-    opened = open_chains(problem, device)
-    if (unit := opened.unit) is None:
-        raise NotModelledError("the int16 mode is one exact sum, without blocks: leave element out")
-    *batch, rows, columns = shape = product_shape(opened.left, opened.right)
     flat = np.ravel_multi_index(index, problem.shape) if index else 0
-    *matrix, i, j = map(int, np.unravel_index(flat, shape))
-    length = opened.left.shape[-1]
-    a = np.broadcast_to(opened.left, (*batch, rows, length))[tuple(matrix)][i]
-    b = np.broadcast_to(opened.right, (*batch, length, columns))[tuple(matrix)][:, j]
+    matrix, row, column = np.unravel_index(flat, problem.matrices)
+    program = plan(problem.window(int(matrix), np.array([row]), np.array([column])), device)
+    unit, formats, length = program.unit, program.conversion.formats, problem.length
+    converted = program.conversion.apply(program.problem)
+    splits = split_positions(program.schedule, length)
+
     factors = np.ones((length, 4))  # a, b and their scales
-    factors[:, 0], factors[:, 1] = a, b
-    if own := opened.unit_scales:
+    factors[:, 0], factors[:, 1] = (x.ravel() for x in as_read(program, converted))
+    if unit.scale_format and (own := converted.scales):
         blocks = np.arange(length) // own.block
-        factors[:, 2], factors[:, 3] = own.a[i, blocks], own.b[blocks, j]
+        factors[:, 2], factors[:, 3] = own.a[0, blocks], own.b[blocks, 0]
 
     table = []
-    for number, piece in enumerate(opened.pieces):
+    for number, piece in enumerate(p for ks in splits for p in pieces(program, converted, ks)):
         before = 0.0
         for start in range(0, len(piece.ks), unit.block):
             ks = piece.ks[start : start + unit.block]
             terms = factors[ks].tolist()
             x, y, *scales = zip(*terms, strict=True)
-            after = plain.chain(unit, x, y, before, opened.formats, list(zip(*scales, strict=True)))
+            after = chain(unit, x, y, before, formats, list(zip(*scales, strict=True)))
             measures = [sum(map(math.prod, terms)), after, math.nan, math.nan, math.nan]
             if np.isfinite([before, after, *factors[ks].flat]).all():
                 products = sum((math.prod(map(Fraction, term)) for term in terms), Fraction(0))

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gemmlab.analysis import excerpts, mistakes
+from gemmlab.analysis import mistakes
 from gemmlab.analysis.computation import Computation
-from gemmlab.backends import trace
-from gemmlab.backends.problem import Problem
+from gemmlab.backends.emulated import Emulated
 from gemmlab.devices.device import Device
+from gemmlab.devices.plan import plan
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError
 from gemmlab.formats.records import FLOAT16, FLOAT32, TF32
 from gemmlab.formats.rounding import round_array
-from gemmlab.kernels.schedule import REDUCTIONS, Schedule, split_positions
+from gemmlab.program.executor import EPILOGUE, OUTPUT
+from gemmlab.program.problem import Gemm, Problem
+from gemmlab.program.quantised import Dequantising, Scaled
+from gemmlab.program.schedule import REDUCTIONS, Schedule, split_positions
 
 _SPLITS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
@@ -38,23 +41,23 @@ class Family:
             return [problem.schedule]
         return possible_schedules(problem)
 
-    def output(self, piece: Problem, schedule: Schedule | None) -> np.ndarray | None:
-        """For an excerpt of the problem, or None if the schedule does not apply."""
-        piece = replace(piece, schedule=schedule)
+    def output(self, window: Problem, schedule: Schedule | None) -> np.ndarray | None:
+        """For a window of the problem, or None if the schedule does not apply."""
+        window = replace(window, schedule=schedule)
         try:
-            values, unrounded = trace.outputs(piece, self.device)
+            found = Emulated(self.device).record_stages(window, [EPILOGUE])
         except (InputError, NotModelledError):
             return None
-        return round_array(unrounded, piece.output) if self.overflows else values
+        return round_array(found[EPILOGUE], window.output) if self.overflows else found[OUTPUT]
 
 
 def possible_schedules(
     problem: Problem, splits: tuple[int, ...] = _SPLITS
 ) -> list[Schedule | None]:
-    """The default, and then the others that a library is known to use, with these split counts."""
-    lossy = not problem.scaling and problem.output != problem.accumulator
-    narrow, length = problem.a.format.bits <= 8, problem.left.shape[-1]
-    return [None, *_schedules(length, lossy, narrow, bool(problem.scaling), splits)]
+    """The default, and then the others that a library is known to use."""
+    is_scaled = isinstance(problem, Scaled)
+    lossy = not is_scaled and problem.output != problem.accumulator
+    return [None, *_schedules(problem.length, lossy, problem.a.format.bits <= 8, is_scaled, splits)]
 
 
 def families(computation: Computation, devices: list[Device]) -> list[Family]:
@@ -67,17 +70,19 @@ def families(computation: Computation, devices: list[Device]) -> list[Family]:
         except (RefusedError, NotModelledError) as error:
             refusals.append(error)
             continue
-        for setting, problem in _settings(computation, base, device):
+        for setting, changes in _settings(computation, base, device):
+            problem = replace(base, **changes)
             try:
                 key = _identity(problem, device)
             except (RefusedError, NotModelledError) as error:
                 refusals.append(error)
                 continue
             if key not in found:
-                found[key] = [Family(device, excerpts.with_absmax(problem))]
+                found[key] = [Family(device, problem)]
                 for name, wrong, overflows in mistakes.planted(computation, base, device):
-                    wrong = excerpts.with_absmax(_under(problem, wrong))
-                    found[key].append(Family(device, wrong, [], name, overflows))
+                    found[key].append(
+                        Family(device, replace(wrong, **changes), [], name, overflows)
+                    )
             for family in found[key]:
                 family.settings.append((device.name, setting))
     if not found:
@@ -87,75 +92,59 @@ def families(computation: Computation, devices: list[Device]) -> list[Family]:
 
 def _settings(
     computation: Computation, base: Problem, device: Device
-) -> Iterator[tuple[str, Problem]]:
-    """The problem under each combination of the settings that the caller left open."""
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each combination of the settings that the caller left open, as changes to the problem."""
     given, library = computation.options, device.profile.library
     axes: list[dict[str, dict[str, Any]]] = []
-    if base.scaling:
-        if "use_fast_accum" not in given and library.scaled_mm and library.scaled_mm.promote_every:
-            fast = replace(base.scaling, fast_accumulation=True)
-            axes.append({"fast accumulation": {"scaling": fast}} if not fast.inner else {})
-    else:
-        if base.formats == (FLOAT32, FLOAT32) and TF32.name in device.formats and not base.weight:
+    if isinstance(base, Scaled):
+        promotes = library.scaled_mm and library.scaled_mm.promote_every and not base.scaling.inner
+        if promotes and "use_fast_accum" not in given:
+            axes.append({"fast accumulation": {"fast_accumulation": True}})
+    elif "accumulate" not in given and base.a.format == base.output == FLOAT16:
+        other = FLOAT32 if base.accumulator == FLOAT16 else FLOAT16
+        axes.append({f"{other.name} accumulation": {"accumulator": other}})
+    if isinstance(base, Dequantising) and "order" not in given:
+        order = "after" if library.dequant_order == "before" else "before"
+        axes.append({f"scaling {order} the sum": {"order": order}})
+    if isinstance(base, Gemm):
+        if base.formats == (FLOAT32, FLOAT32) and TF32.name in device.formats:
             a, b = (replace(operand, format=TF32) for operand in (base.a, base.b))
             axes.append({"TF32": {"a": a, "b": b}})
-        if "accumulate" not in given and base.a.format == base.output == FLOAT16:
-            other = FLOAT32 if base.accumulator == FLOAT16 else FLOAT16
-            axes.append({f"{other.name} accumulation": {"accumulator": other}})
-        if base.weight and "order" not in given:
-            order = "after" if library.dequant_order == "before" else "before"
-            axes.append({f"scaling {order} the sum": {"order": order}})
-        if not base.weight and "fused" not in given and base.steps:
-            axes.append({"unfused": {"fused": False}})
-        if not base.weight and "mode" not in given:
+        if "fused" not in given and base.epilogue.step_names:
+            axes.append({"unfused": {"epilogue": replace(base.epilogue, fused=False)}})
+        if "mode" not in given:
             names = [m.name for m in library.modes if not m.default]
-            names += ["native"] * any(
-                m.default and base.a.format.name in m.formats for m in library.modes
-            )
+            if any(m.default and base.a.format.name in m.formats for m in library.modes):
+                names.append("native")
             axes.append({f"mode {name}": {"mode": name} for name in names})
     for choice in product(*([("", {}), *axis.items()] for axis in axes)):
         changes = {key: value for _, change in choice for key, value in change.items()}
-        yield ", ".join(name for name, _ in choice if name), replace(base, **changes)
-
-
-def _under(setting: Problem, problem: Problem) -> Problem:
-    """The problem, with the settings of another."""
-    scaling = problem.scaling
-    if scaling and setting.scaling:
-        scaling = replace(scaling, fast_accumulation=setting.scaling.fast_accumulation)
-    names = ("a", "b", "accumulator", "order", "fused", "mode")
-    return replace(problem, scaling=scaling, **{name: getattr(setting, name) for name in names})
+        yield ", ".join(name for name, _ in choice if name), changes
 
 
 def _identity(problem: Problem, device: Device) -> tuple[Any, ...]:
     """Equal for problems and devices that give the same bits under every schedule."""
-    _, rows, columns = excerpts.as_matrices(problem)
-    length, library = problem.left.shape[-1], device.profile.library
-    corner = np.arange(min(rows, 1)), np.arange(columns if problem.scaling else min(columns, 1))
-    opened = trace.open_chains(excerpts.excerpt(problem, 0, *corner), device)
-    conversion = (
-        (library.modes, problem.mode, library.tf32_conversion) if opened.is_converted else None
-    )
-    chain = len(opened.pieces[0].ks) if length else 0
-    return opened.unit, opened.formats, conversion, chain, problem.fused, problem.output
+    program = plan(problem, device)
+    piece = min(program.schedule.promote_every or problem.length, problem.length)
+    return program.unit, program.conversion, piece, problem.epilogue.fused, problem.output
 
 
 @cache
 def _schedules(
-    length: int, lossy: bool, narrow: bool, scaled: bool, counts: tuple[int, ...]
+    length: int, lossy: bool, is_fp8: bool, scaled: bool, counts: tuple[int, ...]
 ) -> list[Schedule]:
     """Distinct schedules, the simplest first."""
     found: dict[Any, Schedule] = {}
-    promotions = (None, 128) if narrow and not scaled and length > 128 else (None,)
+    promotions = (None, 128) if is_fp8 and not scaled and length > 128 else (None,)
     for promotion, order, splits, tile in product(
         promotions, ("contiguous", "interleaved"), (1, *counts), (64, 32, 128)
     ):
         base = Schedule(splits=splits, tile=tile, order=order, promote_every=promotion)
         chains = [np.arange(length)[ks] for ks in split_positions(base, length)]
-        if order == "interleaved" and not (narrow and tile == 64) and (splits, tile) != (2, 32):
+        if order == "interleaved" and not (is_fp8 and tile == 64) and (splits, tile) != (2, 32):
             continue
         for reduction in REDUCTIONS:
-            applies = {"accumulator": True, "pairwise": narrow and len(chains) > 2}
+            applies = {"accumulator": True, "pairwise": is_fp8 and len(chains) > 2}
             if applies.get(reduction, lossy and len(chains) > 1 and order == "contiguous"):
                 key = promotion, reduction, tuple(ks.tobytes() for ks in chains)
                 found.setdefault(key, replace(base, reduction=reduction))

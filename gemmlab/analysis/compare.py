@@ -96,13 +96,13 @@ def compare(
         raise next(iter(errors.values()))
 
     ideal = computation.ideal()
-    exact, scale, rows = ideal.reference(), ideal.scale(), []
+    exact, scale, rows = ideal.values(), ideal.scale(), []
     outputs = {name: result._float64() for name, result in results.items()}
     for name, values in outputs.items():
         problem = problems[name]
         with np.errstate(invalid="ignore"):
             precise = problem.output.bits == 64 and ideal.is_exact
-            wrong = -ideal.reference(minus=values) if precise else values - exact
+            wrong = -ideal.values(minus=values) if precise else values - exact
         measures = summarise(values, exact, np.asarray(wrong), scale, problem.output)
         rows.append(
             {"device": name, "format": problem.format_names}

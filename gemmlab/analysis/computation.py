@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from gemmlab.analysis.rows import AnyDevice
-from gemmlab.backends.problem import Operand, Problem
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, choose, warn
@@ -21,10 +20,13 @@ from gemmlab.ops.dequant import dequant_problem
 from gemmlab.ops.gemm import library_problem
 from gemmlab.ops.operands import format_pair
 from gemmlab.ops.options import Options
+from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.scaled import scaled_problem
 from gemmlab.ops.shapes import lower, lower_addend
-from gemmlab.ops.truth import GemmTruth
 from gemmlab.ops.unused import check_result_scale, in_effect, read_schedule
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Problem
+from gemmlab.program.quantised import Scaled
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
@@ -127,28 +129,25 @@ class Computation:
         given = Options(device, **options)
         return _ported(library_problem(self.kind, self.a, self.b, c, alpha, beta, given), device)
 
-    def ideal(self) -> GemmTruth:
+    def ideal(self) -> ProductReference:
         """The meaning of the operands as they were given, before any cast or quantisation."""
         problem = self.problem(registry.device("ieee"))
-        if problem.scaling and self.recipe is None:
-            return GemmTruth(problem, self.kind)
+        scaling = problem.scaling if isinstance(problem, Scaled) else None
+        if scaling and self.recipe is None:
+            return ProductReference(problem, self.kind)
         a = _exact(self.a, "a")
-        a = a.reshape(problem.left.shape) if problem.scaling else a
+        a = a.reshape(problem.left.shape) if scaling else a
         lowered = lower(a, _exact(self.b, "b"), linear=self.is_linear)
-        left, right = (
-            x if problem.left.size else y
-            for x, y in zip(lowered[:2], (problem.left, problem.right), strict=True)
-        )
+        left, right = lowered[:2] if problem.left.size else (problem.left, problem.right)
         c, addend = self.options.get("bias", self.options.get("c")), None
         if c is not None:
             values = _exact(c, "bias")
-            addend = lower_addend(values.ravel() if problem.scaling else values, "bias", lowered)
-        factor = float(problem.scaling.result or 1) if problem.scaling else 1.0
-        plain = replace(
-            problem, operator="addmm", left=left, right=right, addend=addend, scaling=None,
-            weight=None, alpha=problem.alpha * factor, beta=problem.beta * factor,
-        )  # fmt: skip
-        return GemmTruth(plain, self.kind)
+            addend = lower_addend(values.ravel() if scaling else values, "bias", lowered)
+        factor, epilogue = float(scaling.result or 1) if scaling else 1.0, problem.epilogue
+        plain = problem.as_gemm(left=left, right=right).with_epilogue(
+            addend=addend, alpha=epilogue.alpha * factor, beta=epilogue.beta * factor
+        )
+        return ProductReference(plain, self.kind)
 
     def _dequantising(self, device: AnyDevice, options: dict[str, Any]) -> Problem:
         weight = self.b
@@ -163,7 +162,8 @@ class Computation:
             weight = quantize(w if self.is_linear else w.T, self.recipe, **how)
         elif not self.is_linear:
             weight = weight.T
-        return dequant_problem(self.a, weight, device, **options)
+        bias, order = options.pop("bias", None), options.pop("order", None)
+        return dequant_problem(self.a, weight, bias, order, Options(device, **options))
 
     def _scaled(self, device: AnyDevice, options: dict[str, Any]) -> Problem:
         a, b = self.a, self.b
@@ -232,7 +232,8 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
     """
     for side, (name, view) in enumerate([("a", "left"), ("b", "right")]):
         operand: Operand = getattr(problem, name)
-        fmt, scaling = _own_format(operand.format, device), problem.scaling
+        fmt = _own_format(operand.format, device)
+        scaling = problem.scaling if isinstance(problem, Scaled) else None
         if fmt is None or fmt == operand.format:
             continue
         factor = np.float32(2.0 ** (fmt.min_exponent - operand.format.min_exponent))
@@ -248,4 +249,4 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
             pair = np.asarray(first), np.asarray(second)
             changes["scaling"] = replace(scaling, given=pair, outer=pair)
         problem = replace(problem, **changes)
-    return replace(problem, output=_own_format(problem.output, device) or problem.output)
+    return problem.with_epilogue(output=_own_format(problem.output, device) or problem.output)

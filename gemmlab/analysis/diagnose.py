@@ -3,20 +3,19 @@
 import math
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from gemmlab.activations import activate
-from gemmlab.analysis import excerpts, mistakes
+from gemmlab.analysis import mistakes
 from gemmlab.analysis.answers import Answer, percent
 from gemmlab.analysis.candidates import Family, families
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import Devices, as_devices
-from gemmlab.analysis.sampling import read_work
-from gemmlab.backends.problem import Problem
+from gemmlab.analysis.sampling import COLUMNS_AT_ONCE, read_work, sample_size
 from gemmlab.compiling import uninterrupted
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
@@ -25,18 +24,20 @@ from gemmlab.errors import InputError
 from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
-from gemmlab.kernels.epilogue import Epilogue
-from gemmlab.kernels.schedule import Schedule
 from gemmlab.metrics.closeness import same_values
 from gemmlab.metrics.summary import ratio, rms
 from gemmlab.ops.result import Result
+from gemmlab.program.arithmetic import round_output
+from gemmlab.program.problem import Problem
+from gemmlab.program.quantised import Scaled
+from gemmlab.program.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 EXPLAINED, TIE, APPROXIMATE, UNEXPLAINED = "explained", "tie", "approximate", "unexplained"
 
-_FIRST_LOOK = (8, excerpts.COLUMNS_AT_ONCE)  # the rows and columns that every candidate is tried on
+_FIRST_LOOK = (8, COLUMNS_AT_ONCE)  # the rows and columns that every candidate is tried on
 _RUNNERS_UP = 30
 _CLOSER = 10  # times, for a mistake to count without matching every bit
 
@@ -102,7 +103,7 @@ def diagnose(
 
     `op` and `options` are `compare`'s, and say what was meant to run; settings that they leave
     open, such as TF32 and fast accumulation, are tried both ways. `devices` defaults to every
-    profile. Each candidate is tried on the most telling outputs, and those that match go on to
+    profile. Each candidate is tried on the most informative outputs, and those that match go on to
     more, until all are checked or `sample_work` multiply-adds are spent.
     """
     targets = list(packaged_devices().values()) if devices is None else as_devices(devices)
@@ -115,9 +116,9 @@ def diagnose(
     computation.name_unused()
     found = families(computation, emulated)
     meant = found[0].problem
-    shape = excerpts.as_matrices(meant)
+    shape = meant.matrices
     if seen.shape != meant.shape and not (
-        meant.scaling and seen.size == np.prod(shape) and seen.shape[-1:] == shape[-1:]
+        isinstance(meant, Scaled) and seen.size == np.prod(shape) and seen.shape[-1:] == shape[-1:]
     ):
         raise InputError(f"output has the shape {seen.shape}, and the product has {meant.shape}")
     if not seen.size:
@@ -125,7 +126,7 @@ def diagnose(
     with np.errstate(invalid="ignore"):
         seen = seen.astype(np.float64).reshape(shape)
     usual = _correctly_rounded(meant).reshape(shape)
-    order = _telling(seen, usual)
+    order = _most_informative_outputs(seen, usual)
 
     candidates = [_Candidate(family, s) for family in found for s in family.schedules()]
     rows, columns = (min(n, most) for n, most in zip(shape[1:], _FIRST_LOOK, strict=True))
@@ -138,10 +139,10 @@ def diagnose(
     correct += _check([control], seen, order, 1, rows, columns)
     nearest_correct = min((c.residual for c in correct), default=0.0)
     sample_work = read_work(sample_work) or math.inf
-    matrices, length = 1, max(meant.left.shape[-1], 1)
+    matrices, length = 1, max(meant.length, 1)
     while (alive := [c for c in alive if c.matching == 1]) and (matrices, rows, columns) != shape:
         affordable = min(sample_work / len(alive), 64.0 * matrices * rows * columns * length)
-        larger = excerpts.sample_size(*shape[1:], length, affordable)
+        larger = sample_size(*shape[1:], length, affordable)
         count = min(shape[0], max(int(affordable // (np.prod(larger) * length)), 1))
         if count * np.prod(larger) <= matrices * rows * columns:
             break
@@ -185,10 +186,9 @@ def _holds(fmt: Format, values: np.ndarray) -> bool:
 def _flush_shows(family: Family) -> bool:
     """Whether the device flushes subnormal operands, and that moves a correctly rounded output."""
     flushed = mistakes.flushed(family.problem, family.device)
-    if flushed is None:
+    if not flushed:
         return False
-    plain = replace(family.problem, weight=None)
-    kept, lost = (_correctly_rounded(replace(plain, left=x, right=y)) for x, y in flushed)
+    kept, lost = map(_correctly_rounded, flushed)
     return not same_values(kept, lost).all()
 
 
@@ -202,11 +202,15 @@ def _correctly_rounded(problem: Problem) -> np.ndarray:
     left, right, alpha, addends = problem.terms()
     with np.errstate(all="ignore"):
         total = alpha * np.matmul(left, right, dtype=np.float64)
-        total = activate(total + sum(weight * x for weight, x in addends), problem.activation)
-    return Epilogue(problem.output).round_output(total).astype(np.float64)
+        total = activate(
+            total + sum(weight * x for weight, x in addends), problem.epilogue.activation
+        )
+    return round_output(total, problem.output).astype(np.float64)
 
 
-def _telling(seen: np.ndarray, usual: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+def _most_informative_outputs(
+    seen: np.ndarray, usual: np.ndarray
+) -> list[tuple[int, np.ndarray, np.ndarray]]:
     """The matrices with their rows and columns, those with unusual outputs first."""
     odd = ~same_values(seen, usual) * (1.0 + 1e6 * (np.isfinite(seen) != np.isfinite(usual)))
     order = []
@@ -230,13 +234,13 @@ def _check(
     """Score the candidates on these outputs, and return those that apply."""
     places = [(matrix, down[:rows], across[:columns]) for matrix, down, across in order[:matrices]]
     wanted = np.stack([seen[matrix][np.ix_(down, across)] for matrix, down, across in places])
-    finite, family, pieces, applying = np.isfinite(wanted), None, [], []
+    finite, family, windows, applying = np.isfinite(wanted), None, [], []
     size = np.array(rms(np.where(finite, wanted, 0)))
     for candidate in candidates:
         if candidate.family is not family:
             family = candidate.family
-            pieces = [excerpts.excerpt(family.problem, *place) for place in places]
-        outputs = [candidate.family.output(piece, candidate.schedule) for piece in pieces]
+            windows = [family.problem.window(*place) for place in places]
+        outputs = [candidate.family.output(window, candidate.schedule) for window in windows]
         if outputs[0] is None:
             continue
         values = np.array(outputs, np.float64)

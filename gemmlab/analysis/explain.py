@@ -18,10 +18,11 @@ from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.evidence import ASSUMED, weakest
 from gemmlab.limits import require_room
+from gemmlab.metrics.closeness import change
 from gemmlab.metrics.summary import summarise
-from gemmlab.ops import stages
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.result import Result
+from gemmlab.program.executor import EPILOGUE, OPERANDS, OUTPUT, UNSEEN
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,22 +79,20 @@ def explain(
     problem, ideal = computation.problem(target), computation.ideal()
     require_room("this explanation", 180 * math.prod(problem.shape), 0)
     result = solve(problem, target)
-    exact, scale, values = ideal.reference(), ideal.scale(), result._float64()
+    exact, scale, values = ideal.values(), ideal.scale(), result._float64()
 
-    errors = {stages.OPERANDS: np.zeros(()), **stages.stage_errors(result)}
+    errors = {OPERANDS: np.zeros(())} | {name: x.numpy() for name, x in result.stages().items()}
     with np.errstate(invalid="ignore"):
-        errors[stages.OPERANDS] = errors[stages.OPERANDS] + stages.change(
-            result.reference.numpy(), exact
-        )
-        errors[TOTAL] = stages.change(values, exact)
+        errors[OPERANDS] = errors[OPERANDS] + change(result.reference.numpy(), exact)
+        errors[TOTAL] = change(values, exact)
         if problem.output.bits == 64:  # the rounded reference is too coarse to subtract
-            errors[TOTAL] = errors[stages.OPERANDS] + errors[stages.UNSEEN]
+            errors[TOTAL] = errors[OPERANDS] + errors[UNSEEN]
     errors = {stage: np.asarray(error) for stage, error in errors.items()}
 
     labels = {stage: entry["evidence"] for stage, entry in result.plan.items()}
-    labels[stages.OUTPUT], rows = labels[stages.EPILOGUE], []
+    labels[OUTPUT], rows = labels[EPILOGUE], []
     if computation.recipe:  # no hardware decides how a program quantises
-        labels[stages.OPERANDS] = ASSUMED
+        labels[OPERANDS] = ASSUMED
     broken = np.zeros(exact.shape, bool)
     for stage, error in errors.items():
         measures = summarise(values, exact, error, scale, problem.output)
@@ -140,7 +139,7 @@ def _index(element: object, total: np.ndarray) -> tuple[int, ...]:
     return tuple(int(i) % n for i, n in zip(index, total.shape, strict=True))
 
 
-def _summary(table: pd.DataFrame, nonfinite_truths: int) -> str:
+def _summary(table: pd.DataFrame, nonfinite_references: int) -> str:
     parts, total = table.iloc[:-1], table.iloc[-1]
     lines = []
     if total.nonfinite:
@@ -156,7 +155,7 @@ def _summary(table: pd.DataFrame, nonfinite_truths: int) -> str:
             f"On {total.device} the normwise error is {total.normwise:.2g}. The largest stage is "
             f"{worst.stage}, at {worst.normwise:.2g}."
         )
-    if nonfinite_truths:
-        lines.append(f"The truth itself is infinite or NaN at {nonfinite_truths} outputs.")
+    if nonfinite_references:
+        lines.append(f"The truth itself is infinite or NaN at {nonfinite_references} outputs.")
         lines += [f"On {total.device} no output departs from it."] * (len(lines) == 1)
     return "\n".join(lines) or f"On {total.device} every output is exact."

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmlab.analysis.computation import Computation
-from gemmlab.backends.problem import Operand, Problem
-from gemmlab.backends.trace import open_chains
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
+from gemmlab.devices.plan import plan
 from gemmlab.formats.records import E4M3, E4M3FNUZ, FLOAT32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
-from gemmlab.kernels.schedule import Schedule
+from gemmlab.program.problem import Problem
+from gemmlab.program.quantised import Dequantising, Scaled
+from gemmlab.program.schedule import Schedule
 
 LOSSY_PARTIALS = "split-K partial sums kept in the output type"
 FLUSH = "subnormal operands flushed to zero"
@@ -33,7 +34,7 @@ def planted(computation: Computation, problem: Problem, device: Device) -> Itera
     """Each mistake that could change this problem on this device."""
     if E4M3FNUZ in problem.formats and E4M3.name not in device.formats:
         yield from _misread_bytes(computation, problem)
-    if computation.recipe and problem.scaling:
+    if computation.recipe and isinstance(problem, Scaled):
         yield from _other_target(computation, problem, device)
         yield from _zero_amax(computation, problem)
     if problem.output.bits == 8:
@@ -43,7 +44,7 @@ def planted(computation: Computation, problem: Problem, device: Device) -> Itera
     if any(operand.overflowed and operand.format.bits == 8 for operand in (problem.a, problem.b)):
         ideal = computation.ideal().problem
         given = (ideal.left, ideal.right)
-        if problem.scaling:
+        if isinstance(problem, Scaled):
             given = read_values(computation.a, "a")[0], read_values(computation.b, "b")[0]
         left, right = (
             round_array(x, fmt, overflow="saturate")
@@ -51,12 +52,12 @@ def planted(computation: Computation, problem: Problem, device: Device) -> Itera
         )
         name = "overflow saturates the operands in place of giving NaN or infinity"
         yield Mistake(name, replace(problem, left=left, right=right))
-    if weight := problem.weight:
+    if isinstance(problem, Dequantising):
         for shift, way in ((1, "high"), (-1, "low")):
-            moved = replace(weight, zeros=weight.zeros + np.int16(shift))
+            moved = replace(problem.weight, zeros=problem.weight.zeros + np.int16(shift))
             name = f"zero points one too {way}, as between GPTQ's two versions"
             yield Mistake(name, replace(problem, weight=moved))
-    length = problem.left.shape[-1]
+    length = problem.length
     for tail in sorted({length % tile or tile for tile in (8, 16, 32, 64, 128)}):
         if tail >= length:
             break
@@ -68,52 +69,45 @@ def in_the_schedule(schedule: Schedule | None) -> str:
     return LOSSY_PARTIALS if schedule and schedule.reduction in ("output", "in_place") else ""
 
 
-def flushed(problem: Problem, device: Device) -> list[list[np.ndarray]] | None:
-    """The unit's operands before and after its flush of subnormal values, if it has one."""
-    if not any(e.rule in ("pairwise_flush", "multiply_add_flush") for e in device.profile.units):
-        return None
-    opened = open_chains(problem, device)
-    if not (opened.unit and (opened.unit.rule == "pairwise_flush" or opened.unit.flushes)):
-        return None
-    before = [opened.left, opened.right]
-    return [
-        before,
-        [
-            np.where(np.abs(x) < 2.0**fmt.min_exponent, 0, x)
-            for x, fmt in zip(before, opened.formats, strict=True)
-        ],
+def flushed(problem: Problem, device: Device) -> list[Problem]:
+    """The product that the unit gets, before and after it flushes subnormals; or none."""
+    program = plan(problem, device)
+    formats = program.conversion.formats
+    if program.unit.rule.reading(formats[0]).subnormals == "kept":
+        return []
+    before = program.conversion.apply(problem)[:2]
+    after = [
+        np.where(np.abs(x) < 2.0**fmt.min_exponent, 0, x)
+        for x, fmt in zip(before, formats, strict=True)
     ]
+    return [problem.as_gemm(left=left, right=right) for left, right in (before, after)]
 
 
 def _misread_bytes(computation: Computation, problem: Problem) -> Iterator[Mistake]:
     """The same byte is half as much in fnuz, and -0 is its NaN."""
     meant = computation.problem(registry.device("ieee"))
     sides = [side for side in (0, 1) if meant.formats[side] == E4M3]
-    if not sides:
-        return
-    choices = [sides, *([side] for side in sides if len(sides) > 1)]
-    faults = [(False, True), (False, False), *[(True, True)] * bool(meant.scaling)]
+    choices = [[0, 1], [0], [1]] if len(sides) == 2 else [[side] for side in sides]
+    faults = [(False, True), (False, False)]  # the scale is doubled; -0 is left as it is
+    if isinstance(meant, Scaled):
+        faults.append((True, True))
     for chosen, (doubled, keeps_sign) in product(choices, faults):
-        arrays, scaling = [problem.left, problem.right], problem.scaling
-        outer = list(scaling.outer) if scaling else []
+        arrays = [problem.left, problem.right]
         for side in chosen:
             codes = (meant.left, meant.right)[side]
-            arrays[side] = np.where(
-                (codes == 0) & np.signbit(codes) & keeps_sign, np.nan, codes / 2
-            )
-            if meant.scaling:
-                outer[side] = np.asarray(meant.scaling.outer[side] * np.float32(1 + doubled))
+            is_nan = (codes == 0) & np.signbit(codes) & keeps_sign
+            arrays[side] = np.where(is_nan, np.nan, codes / 2)
         if keeps_sign and not any(np.isnan(arrays[side]).any() for side in chosen):
             continue
-        scaling = replace(scaling, outer=(outer[0], outer[1])) if scaling else None
-        how = ["the scale not doubled"] * (bool(scaling) and not doubled)
-        how += ["-0 left to become NaN"] * keeps_sign
-        yield Mistake(
-            ", ".join(
-                [f"e4m3fn bytes of {' and '.join('ab'[s] for s in chosen)} read as e4m3fnuz", *how]
-            ),
-            replace(problem, left=arrays[0], right=arrays[1], scaling=scaling),
-        )
+        wrong = replace(problem, left=arrays[0], right=arrays[1])
+        name = f"e4m3fn bytes of {' and '.join('ab'[side] for side in chosen)} read as e4m3fnuz"
+        if isinstance(meant, Scaled) and isinstance(wrong, Scaled):
+            outer = list(wrong.scaling.outer)
+            for side in chosen:
+                outer[side] = np.asarray(meant.scaling.outer[side] * np.float32(1 + doubled))
+            wrong = replace(wrong, scaling=replace(wrong.scaling, outer=(outer[0], outer[1])))
+            name += "" if doubled else ", the scale not doubled"
+        yield Mistake(f"{name}, -0 left to become NaN" if keeps_sign else name, wrong)
 
 
 def _other_target(computation: Computation, problem: Problem, device: Device) -> Iterator[Mistake]:
@@ -128,29 +122,21 @@ def _other_target(computation: Computation, problem: Problem, device: Device) ->
             yield Mistake(f"scaled to {target}{alike} in place of {meant:g}", other)
 
 
-def _zero_amax(computation: Computation, problem: Problem) -> Iterator[Mistake]:
+def _zero_amax(computation: Computation, problem: Scaled) -> Iterator[Mistake]:
     """A scale of amax / largest, or its reciprocal, is zero or infinite: the block becomes NaN."""
-    assert problem.scaling is not None
     ideal, recipe = computation.ideal().problem, problem.scaling.recipe
     if recipe.scale_format != FLOAT32:
         return
-    left, right = (
-        _spoil(operand.values, given, operand.format, recipe.block, span)
-        for operand, given, span in [
-            (problem.a, ideal.left, None if recipe.name == "tensor" else 1),
-            (
-                Operand(problem.right.T, problem.b.format),
-                ideal.right.T,
-                {"tensor": None, "128x128": 128}.get(recipe.name, 1),
-            ),
-        ]
-    )
+    a_lines = None if recipe.name == "tensor" else 1
+    b_lines = 128 if recipe.name == "128x128" else a_lines
+    left = _plant_nan(problem.left, ideal.left, problem.a.format, recipe.block, a_lines)
+    right = _plant_nan(problem.right.T, ideal.right.T, problem.b.format, recipe.block, b_lines)
     if np.isnan(left).any() or np.isnan(right).any():
         name = "a block whose amax is zero or tiny becomes NaN"
         yield Mistake(name, replace(problem, left=left, right=right.T))
 
 
-def _spoil(
+def _plant_nan(
     codes: np.ndarray, given: np.ndarray, fmt: Format, block: int | None, lines: int | None
 ) -> np.ndarray:
     amax, sides = np.abs(given), (lines or len(given), block or given.shape[1])

@@ -8,15 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Plan
-from gemmlab.devices.device import Device
+from gemmlab.backends.choice import AnyDevice
 from gemmlab.errors import InputError, NotModelledError, RefusedError
-from gemmlab.evidence import weakest
+from gemmlab.evidence import Plan, weakest
 from gemmlab.formats.records import fp8_pair, get_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
 
-AnyDevice = Device | LiveDevice
 Devices = DeviceLike | Sequence[DeviceLike]
 
 

@@ -14,6 +14,8 @@ import numpy as np
 from gemmlab.errors import InputError
 from gemmlab.limits import require_room
 
+COLUMNS_AT_ONCE = 32  # a multiple that every library's scaled matmul takes
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -51,3 +53,14 @@ def sample_outputs(shape: tuple[int, int], length: int, work: float | None, seed
         np.sort(rng.permutation(n)[:count]) for n, count in zip(shape, (rows, columns), strict=True)
     )
     return Sample(next(picked), next(picked), shape)
+
+
+def sample_size(rows: int, columns: int, length: int, work: float | None) -> tuple[int, int]:
+    """About as many rows and columns as `work` pays for, in a shape that any library takes."""
+    work = read_work(work)
+    if work is None or rows * columns * length <= work:
+        return rows, columns
+    outputs = int(work // max(length, 1))
+    wanted = max(math.isqrt(outputs), outputs // rows)
+    columns = min(columns, max(wanted // COLUMNS_AT_ONCE, 1) * COLUMNS_AT_ONCE)
+    return min(rows, max(outputs // columns, 8)), columns

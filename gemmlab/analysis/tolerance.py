@@ -27,7 +27,6 @@ from gemmlab.errors import InputError, warn
 from gemmlab.formats.records import Format
 from gemmlab.formats.rounding import spacing_at
 from gemmlab.formats.tensors import read_values
-from gemmlab.kernels.schedule import Schedule
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.metrics.summary import ratio
@@ -36,6 +35,7 @@ from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.unused import read_schedule
+from gemmlab.program.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -155,7 +155,7 @@ def tolerance(
             listed = schedules if isinstance(schedules, list | tuple) else [schedules]
             chosen[name] = [read_schedule(schedule) for schedule in listed] or chosen[name][:1]
     fmt = problem.output
-    step = 2 * fmt.unit_roundoff
+    one_ulp = 2 * fmt.unit_roundoff
 
     def runs(problems: Problems, plants: bool = False) -> Iterator[_Run]:
         expected = None
@@ -172,13 +172,13 @@ def tolerance(
                 bugs = trials.with_bugs(problem, actual) if plants and is_first else []
                 yield _Run(name, schedule, actual, wanted, bugs)
 
-    fitted = [_needs(list(runs(source.problems(seed))), fmt) for seed in range(count)]
+    fitted = [_required_atol(list(runs(source.problems(seed))), fmt) for seed in range(count)]
     errors, sizes = (np.concatenate(arrays) for arrays in zip(*fitted, strict=True))
     atol, slope, is_heavy = _fit(errors, sizes, source.outputs, sampled)
     for problems in source.wholes:
-        errors, sizes = _needs(list(runs(problems)), fmt)
+        errors, sizes = _required_atol(list(runs(problems)), fmt)
         atol = max(atol, _MARGIN * float((errors - slope * sizes).max()))
-    atol, rtol = _rounded_up(atol), _rounded_up(slope + step)
+    atol, rtol = _rounded_up(atol), _rounded_up(slope + one_ulp)
 
     used: dict[tuple[str, Schedule | None], list[float]] = defaultdict(list)
     caught, shares = [], []
@@ -186,9 +186,10 @@ def tolerance(
         fresh = list(runs(source.problems(seed), seed - count < _SEEDS_WITH_BUGS))
         for run in fresh:
             used[run.device, run.schedule].append(_used(run.actual.values, run, atol, rtol, basis))
-            caught += [[_used(x, run, atol, rtol, None) for x in run.bugs]] * bool(run.bugs)
-        errors, sizes = _needs(fresh, fmt)
-        shares.append(ratio(errors, atol + (rtol - step) * sizes))
+            if run.bugs:
+                caught.append([_used(x, run, atol, rtol, None) for x in run.bugs])
+        errors, sizes = _required_atol(fresh, fmt)
+        shares.append(ratio(errors, atol + (rtol - one_ulp) * sizes))
     failure_rate = float((np.array(list(used.values())) > 1).any(0).mean())
     is_whole = sampled == source.outputs
     each = Tail.fit(np.concatenate(shares), is_heavy).probability(1.0)
@@ -261,13 +262,13 @@ def _source(
     return trials.synthetic((sizes[0], sizes[1], sizes[2]), inputs, build, work)
 
 
-def _needs(runs: list[_Run], fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-    """For each output of a seed: its largest error apart from one step of `fmt`, and its size.
+def _required_atol(runs: list[_Run], fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+    """For each output of a seed: its largest error apart from one ULP of `fmt`, and its size.
 
     The errors before the last rounding are smooth, so a sample tells their tail. After it they
     show only at the few outputs near zero.
     """
-    step, needs = 2 * fmt.unit_roundoff, []
+    one_ulp, needs = 2 * fmt.unit_roundoff, []
     for run in runs:
         actual, expected = run.actual, run.expected
         if broken := int((~np.isfinite(actual.values) | ~np.isfinite(expected.values)).sum()):
@@ -277,13 +278,13 @@ def _needs(runs: list[_Run], fmt: Format) -> tuple[np.ndarray, np.ndarray]:
                 f"them to fit {fmt.name}"
             )
         size = np.abs(expected.values)
-        need = np.abs(actual.values - expected.values) - step * size
+        need = np.abs(actual.values - expected.values) - one_ulp * size
         if actual.unrounded is not None and expected.unrounded is not None:
-            subnormal_step = np.maximum(spacing_at(size, fmt) - step * size, 0)
+            subnormal_ulp = np.maximum(spacing_at(size, fmt) - one_ulp * size, 0)
             smooth = np.abs(actual.unrounded - expected.unrounded)
-            need = np.maximum(need, smooth + subnormal_step * (smooth > 0))
+            need = np.maximum(need, smooth + subnormal_ulp * (smooth > 0))
         elif expected.unrounded is not None:
-            need = np.maximum(need, np.abs(actual.values - expected.unrounded) - step * size / 2)
+            need = np.maximum(need, np.abs(actual.values - expected.unrounded) - one_ulp * size / 2)
         needs.append(np.maximum(need, 0))
     return np.max(needs, 0).ravel(), size.ravel()
 
@@ -309,8 +310,10 @@ def _fit(
 
 def _used(values: np.ndarray, run: _Run, atol: float, rtol: float, basis: object) -> float:
     """An exact product may be the expected value rounded or not, so both count."""
-    forms = [run.expected.values, *[run.expected.unrounded] * isinstance(basis, str)]
-    return max(float(tolerance_used(values, x, atol, rtol).max()) for x in forms if x is not None)
+    references = [run.expected.values]
+    if isinstance(basis, str) and run.expected.unrounded is not None:
+        references.append(run.expected.unrounded)
+    return max(float(tolerance_used(values, x, atol, rtol).max()) for x in references)
 
 
 def _rounded_up(value: float) -> float:

@@ -10,24 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmlab.activations import activate
-from gemmlab.analysis import excerpts
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.families import FAMILIES
 from gemmlab.analysis.rows import AnyDevice
-from gemmlab.backends import trace
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Problem
+from gemmlab.analysis.sampling import sample_size
+from gemmlab.backends.emulated import Emulated
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
+from gemmlab.devices.plan import plan
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, choose
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import BFLOAT16, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
-from gemmlab.kernels.epilogue import Epilogue
-from gemmlab.kernels.schedule import Schedule
 from gemmlab.ops import dispatch
-from gemmlab.ops.truth import GemmTruth
+from gemmlab.ops.reference import ProductReference
+from gemmlab.program.arithmetic import round_output
+from gemmlab.program.executor import EPILOGUE, OUTPUT
+from gemmlab.program.problem import Problem
+from gemmlab.program.quantised import Scaled
+from gemmlab.program.schedule import Schedule
 
 Draw = Callable[[np.random.Generator, tuple[int, int]], Any]
 # For a seed: each device's problem, and with None that of the operands as given.
@@ -72,7 +75,7 @@ def synthetic(
 ) -> Source:
     """Fresh operands for each seed. `build` takes them as (M, K) and (N, K), with the columns."""
     rows, length, columns = shape
-    sample = excerpts.sample_size(rows, columns, length, work)
+    sample = sample_size(rows, columns, length, work)
     family = None if callable(inputs) else FAMILIES[choose("input family", inputs, FAMILIES)]
 
     def problems(seed: int) -> Problems:
@@ -98,40 +101,38 @@ def given(computation: Computation, work: float | None) -> Source:
     Each other seed shuffles K, which leaves the exact result as it is, and takes other outputs.
     """
     ideal = computation.ideal().problem
-    matrices, rows, columns = excerpts.as_matrices(ideal)
-    length = ideal.left.shape[-1]
+    matrices, rows, columns = ideal.matrices
+    length = ideal.length
     if not matrices * rows * columns * length:
         raise InputError("the product is empty, so it has no error to fit a tolerance to")
-    sample = excerpts.sample_size(rows, columns, length, work)
+    sample = sample_size(rows, columns, length, work)
     known: list[tuple[AnyDevice | None, Problem]] = [(None, ideal)]
 
     def whole(device: AnyDevice | None) -> Problem:
         if device is not None and all(other is not device for other, _ in known):
-            known.append((device, excerpts.with_absmax(computation.problem(device))))
+            known.append((device, computation.problem(device)))
         return next(problem for other, problem in known if other is device)
 
     def problems(seed: int) -> Problems:
         rng = np.random.default_rng(seed)
         matrix, orders = int(rng.integers(matrices)), [rng.permutation(n) for n in (rows, columns)]
         if seed == 0:
-            left, right, *_ = excerpts.excerpt(
-                ideal, matrix, *map(np.arange, (rows, columns))
-            ).terms()
+            left, right, *_ = ideal.window(matrix, slice(None), slice(None)).terms()
             orders = [np.argsort(-np.abs(x).max(1), kind="stable") for x in (left, right.T)]
         picked = [np.sort(order[:count]) for order, count in zip(orders, sample, strict=True)]
 
         def problem(device: AnyDevice | None) -> Problem:
-            block = excerpts.block_length(whole(device))
+            block = whole(device).scale_length
             ks, count = np.arange(length), length // block
             if seed:
                 order = np.random.default_rng([seed, length]).permutation(count)
                 ks[: count * block] = ks[: count * block].reshape(count, block)[order].ravel()
-            return excerpts.reordered(excerpts.excerpt(whole(device), matrix, *picked), ks)
+            return whole(device).window(matrix, *picked).reordered(ks)
 
         return problem
 
     def as_given(matrix: int, device: AnyDevice | None) -> Problem:
-        return excerpts.excerpt(whole(device), matrix, np.arange(rows), np.arange(columns))
+        return whole(device).window(matrix, slice(None), slice(None))
 
     outputs = matrices * rows * columns
     affordable = outputs > math.prod(sample) and outputs * length <= _WHOLE * (work or math.inf)
@@ -144,31 +145,32 @@ def plausible_schedules(problem: Problem, device: AnyDevice) -> Sequence[Schedul
     found = [problem.schedule]
     if not isinstance(device, Device) or problem.schedule:
         return found
-    tile = 128 if problem.scaling else 32
+    tile = 128 if isinstance(problem, Scaled) else 32
     for splits, order in [(2, "interleaved"), (4, "contiguous"), (16, "contiguous")]:
         schedule = Schedule(splits=splits, tile=tile, order=order)
         with suppress(InputError, NotModelledError):
-            trace.open_chains(replace(problem, schedule=schedule), device)
-            found += [schedule] if problem.left.shape[-1] > tile * splits // 2 else []
+            plan(replace(problem, schedule=schedule), device)
+            found += [schedule] if problem.length > tile * splits // 2 else []
     return found
 
 
 def output(problem: Problem, device: AnyDevice) -> Output:
     if not isinstance(device, Device):
         return Output(to_float64(dispatch.run(problem, device).values), _stand_in(problem, device))
-    return Output(*trace.outputs(problem, device))
+    found = Emulated(device).record_stages(problem, [EPILOGUE])
+    return Output(found[OUTPUT], found[EPILOGUE])
 
 
 def _stand_in(problem: Problem, device: LiveDevice) -> np.ndarray | None:
     """A live device hides its errors behind its last rounding, so its profile lends their size."""
     for name in (device.architecture, "ieee"):
         with suppress(GemmlabError):
-            return trace.outputs(problem, registry.device(name))[1]
+            return output(problem, registry.device(name)).unrounded
     return None
 
 
 def exact_output(problem: Problem, fmt: Format) -> Output:
-    exact = GemmTruth(problem, "").reference()
+    exact = ProductReference(problem).values()
     exact = np.clip(exact, -fmt.max_value, fmt.max_value) if fmt.bits <= 8 else exact
     return Output(_rounded(exact, fmt), exact)
 
@@ -188,11 +190,12 @@ def with_bugs(problem: Problem, good: Output) -> list[np.ndarray]:
             sum(round_array(part, BFLOAT16).astype(np.float64) for part in parts),
         ]
         right_value, *wrong = (
-            activate(np.asarray(alpha * x + addend), problem.activation) for x in (product, *sums)
+            activate(np.asarray(alpha * x + addend), problem.epilogue.activation)
+            for x in (product, *sums)
         )
         start = good.values if good.unrounded is None else good.unrounded
         return [_rounded(start + (value - right_value), problem.output) for value in wrong]
 
 
 def _rounded(values: np.ndarray, fmt: Format) -> np.ndarray:
-    return Epilogue(fmt).round_output(values).astype(np.float64)
+    return round_output(values, fmt).astype(np.float64)

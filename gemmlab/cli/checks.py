@@ -52,7 +52,7 @@ def _conformance(arguments: argparse.Namespace) -> int:
 
 
 def _validate(arguments: argparse.Namespace) -> int:
-    from gemmlab.analysis.captures import replay_captures
+    from gemmlab.validation.captures import replay_captures
 
     table = replay_captures(arguments.folder)
     matches, results = table["matches"].sum(), table["results"].sum()

@@ -37,8 +37,8 @@ def add_commands(command: Command) -> None:
 
 
 def _record(arguments: argparse.Namespace) -> int:
-    from gemmlab.hardware.record import record
-    from gemmlab.hardware.recording import write_recording
+    from gemmlab.validation.record import record
+    from gemmlab.validation.recording import write_recording
 
     device, out = one_device(arguments), _new_file(arguments.out)
     recording = record(device)
@@ -49,7 +49,7 @@ def _record(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from gemmlab.hardware.verify import DECLINED, DIFFERS, MATCHES, verify_recording
+    from gemmlab.validation.verify import DECLINED, DIFFERS, MATCHES, verify_recording
 
     device = gemmlab.device(arguments.device)
     table = verify_recording(arguments.file, device)
@@ -101,8 +101,7 @@ def _print_skipped(skipped: dict[str, str]) -> None:
 def _probe(arguments: argparse.Namespace) -> int:
     import yaml
 
-    from gemmlab.hardware.probe import probe
-    from gemmlab.kernels.unit import RULES
+    from gemmlab.validation.probe import probe
 
     device, out = one_device(arguments), _new_file(arguments.out)
     if out.suffix.lower() not in (".yaml", ".yml"):
@@ -112,10 +111,11 @@ def _probe(arguments: argparse.Namespace) -> int:
     for finding in found.findings:
         text = finding.note
         if unit := finding.unit:
-            text = f"rule {RULES[unit.rule]} ({unit.rule}), blocks of {unit.block}"
+            text = f"{unit.rule}, blocks of {unit.block}"
             text += f", {unit.alignment_bits} alignment bits" * bool(unit.alignment_bits)
             text += f", {unit.result_bits} result bits" * (unit.result_bits < 23)
-            text += ", subnormals " + ("flushed" if "flush" in unit.rule else "kept")
+            is_kept = unit.rule.reading(finding.fmt).subnormals == "kept"
+            text += ", subnormals kept" if is_kept else ", subnormals flushed"
         print(f"{finding.fmt.name} into {finding.accumulator.name}: {text}")
     if all(finding.fits and not finding.unit for finding in found.findings):
         raise NotModelledError(f"{device.title} could not be probed, so no profile was written")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gemmlab.devices.schema import Profile, UnitEntry
 from gemmlab.errors import NotModelledError, RefusedError, choose
 from gemmlab.formats.records import E4M3, E4M3FNUZ, FORMATS, Format, fp8_pair
+from gemmlab.units.rules import fma
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +96,7 @@ def scalar_unit(device: Device, fmt: Format, accumulator: Format) -> UnitEntry:
         formats=(fmt.name,),
         accumulator="float64" if fmt.bits == 64 else "float32",
         instructions=("fma",),
-        rule="fma",
+        rule=fma.RULE.name,
         source="IEEE 754 arithmetic outside the matrix unit",
     )
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from gemmlab.devices.device import Device
 from gemmlab.devices.registry import packaged_devices
 from gemmlab.devices.schema import ScaledCall, ScaledLibrary
-from gemmlab.errors import RefusedError
-from gemmlab.formats.records import Format
+from gemmlab.errors import NotModelledError, RefusedError
+from gemmlab.formats.records import FLOAT32
+from gemmlab.program.quantised import Scaled
 
 
 def scaled_library(device: Device) -> ScaledLibrary:
@@ -20,23 +21,22 @@ def scaled_library(device: Device) -> ScaledLibrary:
     return library
 
 
-def check_call(
-    device: Device,
-    recipe: str,
-    formats: tuple[Format, Format],
-    output: Format,
-    bias: Format | None,
-    sizes: tuple[int, int],
-    fast_accumulation: bool,
-) -> None:
-    """Raise RefusedError, naming the first rule that the call breaks. `sizes` is (K, N)."""
-    library, (a, b) = scaled_library(device), (fmt.name for fmt in formats)
-    calls = list(library.calls)
+def check_call(problem: Scaled, device: Device) -> None:
+    """Raise RefusedError, naming the first of the library's rules that the call breaks."""
+    library, (a, b) = scaled_library(device), (fmt.name for fmt in problem.formats)
+    calls, output, recipe = list(library.calls), problem.output, problem.scaling.recipe.name
+    length, columns = problem.place.whole.right.shape
+    has_scale_codes = problem.scaling.recipe.scale_format != FLOAT32
+    if has_scale_codes and recipe in device.recipes and output.bits == 8:
+        raise NotModelledError(
+            f"an FP8 output of {recipe} has block scales of its own, which gemmlab does not "
+            "model: pass out_dtype='bfloat16', 'float16' or 'float32'"
+        )
 
     def require(
         holds: Callable[[ScaledCall], bool],
         rule: str,
-        choices: Callable[[ScaledCall], Iterable[str]],
+        choices: Callable[[ScaledCall], Iterable[str]] = lambda call: (),
     ) -> None:
         nonlocal calls
         valid = dict.fromkeys(choice for call in calls for choice in choices(call))
@@ -57,26 +57,12 @@ def check_call(
         lambda c: (f"out_dtype={name}" for name in c.outputs),
     )
     k, n = calls[0].k_multiple, calls[0].n_multiple
-    require(
-        lambda c: sizes[0] % c.k_multiple == 0,
-        f"needs K divisible by {k}, and K is {sizes[0]}",
-        lambda c: (),
-    )
-    require(
-        lambda c: sizes[1] % c.n_multiple == 0,
-        f"needs N divisible by {n}, and N is {sizes[1]}",
-        lambda c: (),
-    )
-    require(
-        lambda c: c.fast_accumulation or not fast_accumulation,
-        f"refuses use_fast_accum with {a}",
-        lambda c: (),
-    )
-    if bias is not None:
-        allowed = library.biases.get(output.name, ())
-        rule = f"needs a {' or '.join(allowed)} bias for a {output.name} output, not {bias.name}"
-        require(
-            lambda c: bias.name in allowed,
-            rule if allowed else f"refuses a bias with a {output.name} output",
-            lambda c: (),
-        )
+    require(lambda c: length % c.k_multiple == 0, f"needs K divisible by {k}, and K is {length}")
+    require(lambda c: columns % c.n_multiple == 0, f"needs N divisible by {n}, and N is {columns}")
+    if problem.fast_accumulation:
+        require(lambda c: c.fast_accumulation, f"refuses use_fast_accum with {a}")
+    if problem.c:
+        bias, allowed = problem.c.format.name, library.biases.get(output.name, ())
+        rule = f"needs a {' or '.join(allowed)} bias for a {output.name} output, not {bias}"
+        rule = rule if allowed else f"refuses a bias with a {output.name} output"
+        require(lambda c: bias in allowed, rule)

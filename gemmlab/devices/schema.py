@@ -1,18 +1,20 @@
 """What a profile file holds: the chip's units, and apart from them its library's behaviour."""
 
+from functools import cache
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gemmlab.errors import InputError, choose
 from gemmlab.files.settings import Count, FormatName, Record, Several, Whole
-from gemmlab.formats.records import get_format
-from gemmlab.kernels.unit import Unit
+from gemmlab.formats.records import INT16, get_format
 from gemmlab.quant.recipes import RECIPES
+from gemmlab.units.rules import get_rule
+from gemmlab.units.unit import Unit
 
 FORMAT_VERSION = 1
-INT16 = "int16"
 
+_make_unit = cache(Unit)  # which checks its parameters
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 Word = Annotated[str, _lower]
 ProfileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # it names the report's folder
@@ -39,8 +41,8 @@ class UnitEntry(Record):
 
     @property
     def unit(self) -> Unit:
-        return Unit(
-            self.rule,
+        return _make_unit(
+            get_rule(self.rule),
             self.block,
             get_format(self.accumulator),
             self.alignment_bits,
@@ -103,7 +105,7 @@ class Mode(Record):
 
 
 def _mode_target(name: str) -> str:
-    return INT16 if name.lower() == INT16 else get_format(name).name
+    return INT16.name if name.lower() == INT16.name else get_format(name).name
 
 
 class Library(Record):

@@ -8,7 +8,7 @@ from pydantic import Field
 from gemmlab.devices.schema import Library, Profile, ProfileName, UnitEntry, Word
 from gemmlab.errors import InputError
 from gemmlab.files.settings import FormatName, Record, Several, Whole, describe_error
-from gemmlab.kernels.unit import ALIGNING_RULES, NVIDIA_RULES
+from gemmlab.units.rules import get_rule
 
 _PARAMETERS = {"rule", "block", "alignment_bits", "result_bits", "floor_exponent"}
 
@@ -60,7 +60,8 @@ def _changed(units: list[UnitEntry], change: Change, base: str) -> list[UnitEntr
     for entry in units:
         own = [name for name in entry.formats if name in (change.formats or entry.formats)]
         is_meant = change.accumulator in (None, entry.accumulator) and not entry.scale_format
-        if not (own and is_meant and (change.formats or entry.rule != "fma")):
+        is_matrix_unit = entry.unit.rule.hardware != "IEEE core"
+        if not (own and is_meant and (change.formats or is_matrix_unit)):
             result.append(entry)
             continue
         reached.update(own)
@@ -78,11 +79,10 @@ def _changed(units: list[UnitEntry], change: Change, base: str) -> list[UnitEntr
 
 def _entry(old: dict[str, Any], new: dict[str, Any]) -> UnitEntry:
     """A parameter that a new rule or a float16 accumulator lacks is dropped."""
-    rule = new.get("rule", old["rule"])
-    if rule not in ALIGNING_RULES:
-        old["alignment_bits"] = None
-    if rule not in NVIDIA_RULES:
-        old |= {"floor_exponent": None, "result_bits": 23}
+    rule = get_rule(new.get("rule", old["rule"]))
+    for name in ("alignment_bits", "result_bits", "floor_exponent"):
+        if not rule.has(name):
+            del old[name]
     if old["accumulator"] == "float16":
         new = {key: value for key, value in new.items() if key != "result_bits"}
     try:

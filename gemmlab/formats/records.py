@@ -9,7 +9,7 @@ from gemmlab.errors import unknown_name
 
 @dataclass(frozen=True)
 class Format:
-    """A binary floating-point format.
+    """A binary floating-point format. An integer format is one whose values are all subnormal.
 
     `min_exponent` is that of the least normal number. `in_torch` says whether torch has an
     unpacked dtype of this name; values of the other formats travel as float32.
@@ -38,8 +38,14 @@ class Format:
         return 2.0 ** (self.min_exponent - self.fraction_bits)
 
     @property
-    def carrier(self) -> type[np.floating]:
+    def is_integer(self) -> bool:
+        return self.min_exponent == self.fraction_bits
+
+    @property
+    def carrier(self) -> type[np.number]:
         """The NumPy type that holds this format's values exactly."""
+        if self.is_integer and self.bits > 16:
+            return np.int64
         return np.float64 if self.bits == 64 else np.float32
 
 
@@ -75,6 +81,12 @@ E8M0 = Format(
     "float8_e8m0fnu", "e8m0", 8, 0, -127, 2.0**127,
     has_infinity=False, has_negative_zero=False, has_zero=False,
 )  # fmt: skip
+
+# Of integer units. No caller passes these.
+INT16, INT64 = (
+    Format(f"int{n}", f"int{n}", n, n - 1, n - 1, 2 ** (n - 1) - 1, False, False, False)
+    for n in (16, 64)
+)
 
 FORMATS = {
     fmt.name: fmt

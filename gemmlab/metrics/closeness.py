@@ -30,3 +30,9 @@ def tolerance_used(
     with np.errstate(invalid="ignore"):
         share = ratio(np.abs(actual - expected), atol + rtol * np.abs(expected))
     return np.where(actual == expected, 0.0, np.where(np.isnan(share), np.inf, share))
+
+
+def change(after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """after - before. Only the stage that makes a value infinite or NaN is charged with it."""
+    with np.errstate(invalid="ignore"):
+        return np.where(same_values(after, before), 0.0, after - before)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gemmlab.analysis.rows import device_formats
-from gemmlab.backends.live_device import LiveDevice, live_device
+from gemmlab.backends.live.device import LiveDevice, live_device
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.ops.dispatch import DeviceLike, resolve
@@ -20,7 +20,7 @@ def targets(
     for gpu in real:
         registry.require_architecture(emulated, gpu.architecture, f"{gpu.name}, {gpu.title},")
     if recording:
-        from gemmlab.hardware.labels import with_evidence
+        from gemmlab.validation.labels import with_evidence
 
         emulated = with_evidence(emulated, recording)
     return [emulated, *real]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gemmlab.backends.problem import Operand
-from gemmlab.backends.steps import Step
 from gemmlab.errors import InputError, RefusedError, choose
 from gemmlab.formats.records import FLOAT32, Format, storage_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.ops.operands import read_operand, read_scalar
+from gemmlab.program.auxiliary import Auxiliary
+from gemmlab.program.operand import Operand
 
 VECTORS = ("mean", "var", "gamma", "beta")
 
@@ -28,8 +28,8 @@ class Statistics:
     def operands(self) -> dict[str, Operand]:
         return {name: getattr(self, name) for name in VECTORS}
 
-    def step(self, x: Operand) -> Step:
-        return Step("batch_norm", {"x": x} | self.operands, x.values.shape, {"eps": self.eps})
+    def operation(self, x: Operand) -> Auxiliary:
+        return Auxiliary("batch_norm", {"x": x} | self.operands, x.values.shape, {"eps": self.eps})
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         """In float64, with the channels on axis 1."""

@@ -7,29 +7,27 @@ from typing import Any
 import numpy as np
 
 from gemmlab.activations import activate
-from gemmlab.backends import convolution as backend
-from gemmlab.backends.convolution import Convolution
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Operand, Outcome
-from gemmlab.backends.steps import Step
-from gemmlab.devices.device import Device
+from gemmlab.backends.backend import Outcome
+from gemmlab.backends.choice import AnyDevice
 from gemmlab.errors import InputError, RefusedError, warn
-from gemmlab.exact.matmul import exact_gemm
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import Format, storage_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import to_tensor
 from gemmlab.limits import require_room
+from gemmlab.ops.auxiliary import auxiliary_output
 from gemmlab.ops.batch_norm import Statistics, read_statistics
-from gemmlab.ops.dispatch import DeviceLike, resolve
+from gemmlab.ops.dispatch import DeviceLike, run
 from gemmlab.ops.geometry import output_channels, read_axes, read_sizes
 from gemmlab.ops.lowering import Graph, add_product
 from gemmlab.ops.operands import read_addend, read_factors, read_flag
 from gemmlab.ops.options import Options, ScheduleLike
+from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import Lowered
-from gemmlab.ops.steps import run_step
-from gemmlab.ops.truth import GemmTruth
+from gemmlab.program.auxiliary import Auxiliary
+from gemmlab.program.convolution import Convolution
+from gemmlab.program.operand import Operand
 
 
 def conv2d(
@@ -95,38 +93,26 @@ def conv_transpose2d(
 
 
 @dataclass(frozen=True)
-class ConvolutionTruth:
-    convolution: Convolution
-    statistics: Statistics | None
-    shape: tuple[int, ...]
+class NormalisedReference:
+    """A convolution, then batch norm, and then the convolution's activation."""
 
-    @property
-    def operator(self) -> str:
-        return self.convolution.problem.operator
+    convolution: Convolution
+    statistics: Statistics
+    shape: tuple[int, ...]
+    operator = "conv2d"
+    is_exact = False
 
     @property
     def output(self) -> Format:
-        return self.convolution.problem.output
+        return self.convolution.output
 
-    @property
-    def is_exact(self) -> bool:
-        return not (self.statistics or self.convolution.problem.activation)
-
-    def reference(self, minus: np.ndarray | None = None) -> np.ndarray:
-        problem = self.convolution.problem
-        out = np.empty(problem.shape)
-        for place, tile in self.convolution.tiles():
-            left, right, alpha, addends = tile.terms()
-            if minus is not None:
-                part = minus.reshape(problem.shape)[place]
-                addends.append((-1.0, part.reshape(len(right), *left.shape[:2], right.shape[-1])))
-            out[place] = exact_gemm(left, right, alpha, addends).reshape(tile.shape)
-        out = self.statistics.apply(out) if self.statistics else out
-        return activate(out, problem.activation).reshape(self.shape)
+    def values(self, minus: np.ndarray | None = None) -> np.ndarray:
+        plain = ProductReference(self.convolution.with_epilogue(activation=None)).values()
+        activation = self.convolution.epilogue.activation
+        return activate(self.statistics.apply(plain), activation).reshape(self.shape)
 
     def scale(self) -> np.ndarray:
-        out = self.convolution.assemble(lambda tile: GemmTruth(tile, "").scale(), np.float64)
-        return (self.statistics.scale(out) if self.statistics else out).reshape(self.shape)
+        return self.statistics.scale(ProductReference(self.convolution).scale()).reshape(self.shape)
 
 
 def _convolve(
@@ -139,7 +125,7 @@ def _convolve(
     batch_norm: object,
     fold: object,
 ) -> Result:
-    target, transposed = resolve(options.device), len(geometry) == 4
+    target, transposed = options.target, len(geometry) == 4
     name, cast = "conv_transpose2d" if transposed else "conv2d", options.dtype is not None
     image, weight = read_factors(x, w, options.dtype, ("x", "w"))
     if image.format.bits < 16:
@@ -154,22 +140,22 @@ def _convolve(
     (count,) = read_sizes(groups, "groups", 1, (1,))
     channels = output_channels(image.values.shape, weight.values.shape, count, transposed)
     rows, columns = read_axes(image.values.shape[2:], weight.values.shape[2:], *geometry)
-    shape = (len(image.values), channels, rows.outputs, columns.outputs)
+    shape: tuple[int, ...] = (len(image.values), channels, rows.outputs, columns.outputs)
     problem = options.problem(
-        name, image, weight, Lowered(image.values, weight.values, shape), target
-    )
+        Convolution, name, image, weight, Lowered(weight.values, image.values, shape),
+        rows=rows, columns=columns, groups=count,
+    )  # fmt: skip
     if bias is not None:
         extra = read_addend(bias, "bias", image.format, problem.output, cast)
         if extra.values.shape != (channels,):
             raise InputError(
                 f"the bias must have the shape ({channels},), not {extra.values.shape}"
             )
-        problem = replace(problem, c=extra, beta=1.0)
-    meant = Convolution(problem, rows, columns, count)
+        problem = problem.with_addend(extra, extra.values)
     advice = "Pass fewer images, or a crop of each with less padding"
     # Listing the products of a transposed convolution takes a step for each place in its stride.
     require_room(f"this {name}", 16 * max(len(image.values), 1) * math.prod(shape[1:]), 0, advice)
-    work = 0 if target.is_live else sum(map(math.prod, meant.gemms()))
+    work = 0 if target.is_live else sum(map(math.prod, problem.gemms()))
     padded = math.prod(image.values.shape[:2])
     padded *= math.prod(axis.size + sum(axis.margins()) for axis in (rows, columns))
     require_room(f"this {name}", 16 * math.prod(shape) + 8 * padded, work, advice)
@@ -177,15 +163,18 @@ def _convolve(
     if batch_norm is not None:
         statistics = read_statistics(batch_norm, channels, problem.output, cast)
 
-    outcome = _run(meant, statistics, read_flag(fold, "fold"), target)
-    outcome = outcome._replace(values=outcome.values if is_batched else outcome.values[0])
-    return Result(ConvolutionTruth(meant, statistics, tuple(outcome.values.shape)), target, outcome)
+    outcome = _run(problem, statistics, read_flag(fold, "fold"), target)
+    if not is_batched:
+        outcome, shape = outcome._replace(values=outcome.values[0]), shape[1:]
+    if statistics:
+        return Result(NormalisedReference(problem, statistics, shape), target, outcome)
+    return Result(ProductReference(replace(problem, shape=shape), name), target, outcome)
 
 
 def _run(
-    meant: Convolution, statistics: Statistics | None, fold: bool, target: Device | LiveDevice
+    meant: Convolution, statistics: Statistics | None, fold: bool, target: AnyDevice
 ) -> Outcome:
-    problem, axes = meant.problem, (meant.rows, meant.columns)
+    problem, axes = meant, (meant.rows, meant.columns)
     attrs: dict[str, Any] = {
         "stride": [axis.stride for axis in axes],
         "padding": [axis.before for axis in axes] + [axis.after for axis in axes],
@@ -201,32 +190,27 @@ def _run(
         gain, bias = statistics.fold(stored, problem.c)
         with np.errstate(all="ignore"):
             folded = round_array(problem.b.values * gain[:, None, None, None], stored)
-        problem = replace(
-            problem,
-            b=replace(problem.b, values=folded, layout=None),
-            c=Operand(bias, stored),
-            beta=1.0,
-        )
+        problem = replace(problem, b=replace(problem.b, values=folded, layout=None), left=folded)
+        problem = problem.with_addend(Operand(bias, stored), bias)
         attrs["batch_norm"] = "folded"
     elif statistics:
-        problem = replace(problem, activation=None)
+        problem = problem.with_epilogue(activation=None)
 
-    outcome, graph = backend.run(replace(meant, problem=problem), target), Graph()
+    outcome, graph = run(problem, target), Graph()
     graph.operand("x", problem.a)
     graph.operand("w", problem.b)
-    separate = outcome.separate_steps if problem.fused else problem.steps
-    add_product(graph, problem.operator, problem, separate, **attrs)
+    add_product(graph, problem.operator, problem, outcome.separate_steps, **attrs)
     if statistics and fold:
         outcome.plan["operands"]["description"] += (
             ", with the batch norm folded into w and the bias"
         )
     elif statistics:
         y = Operand(to_float64(outcome.values).astype(problem.output.carrier), problem.output)
-        y, later = run_step(statistics.step(y), target), ["batch_norm"]
+        y, later = auxiliary_output(statistics.operation(y), target), ["batch_norm"]
         vectors = [graph.operand(name, vector) for name, vector in statistics.operands.items()]
         graph.step("batch_norm", *vectors, eps=statistics.eps)
-        if activation := meant.problem.activation:
-            y = run_step(Step(activation, {"x": y}, problem.shape), target)
+        if activation := meant.epilogue.activation:
+            y = auxiliary_output(Auxiliary(activation, {"x": y}, problem.shape), target)
             graph.step(activation)
             later.append(activation)
         outcome.plan["epilogue"]["description"] += f"; then as kernels: {', '.join(later)}"

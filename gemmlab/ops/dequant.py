@@ -4,19 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmlab.activations import get_activation
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Operand, Problem
-from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError, choose
 from gemmlab.formats.records import get_format
-from gemmlab.kernels.dequant import ORDERS
-from gemmlab.ops.dispatch import DeviceLike, resolve, solve
-from gemmlab.ops.operands import accumulator_format, output_format, read_addend, read_operand
-from gemmlab.ops.options import ScheduleLike
+from gemmlab.ops.dispatch import DeviceLike, solve
+from gemmlab.ops.operands import read_addend, read_operand
+from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
-from gemmlab.ops.shapes import lower, lower_addend
-from gemmlab.ops.unused import read_schedule
+from gemmlab.ops.shapes import lower
+from gemmlab.program.conversions import ORDERS
+from gemmlab.program.operand import Operand
+from gemmlab.program.quantised import Dequantising
 from gemmlab.quant.integer_weight import IntegerWeight
 from gemmlab.quant.quantized import Quantized
 
@@ -41,49 +38,29 @@ def dequant_matmul(
     whole-number products is scaled. `accumulate` is "float32" or "float16". Both default to the
     device's own. `activation` is as for `linear`. The reference takes the weight's exact values.
     """
-    target = resolve(device)
-    problem = dequant_problem(
-        x, weight, target, bias, activation, order, accumulate, dtype, out_dtype, schedule
-    )
-    assert problem.weight is not None
-    return solve(problem, target, group_size=problem.weight.group_size)
+    options = Options(device, dtype, out_dtype, accumulate, None, schedule, activation)
+    problem = dequant_problem(x, weight, bias, order, options)
+    return solve(problem, options.target, group_size=problem.weight.group_size)
 
 
 def dequant_problem(
-    x: object,
-    weight: object,
-    target: Device | LiveDevice,
-    bias: object = None,
-    activation: str | None = None,
-    order: str | None = None,
-    accumulate: object = None,
-    dtype: object = None,
-    out_dtype: object = None,
-    schedule: ScheduleLike = None,
-) -> Problem:
-    plain = IntegerWeight.of(weight)
-    first = read_operand(x, "x", None if dtype is None else get_format(dtype))
+    x: object, weight: object, bias: object, order: str | None, options: Options
+) -> Dequantising:
+    plain, cast = IntegerWeight.of(weight), options.dtype is not None
+    first = read_operand(x, "x", get_format(options.dtype) if cast else None)
     if first.format.bits not in (16, 32):
         raise NotModelledError(
             f"x is {first.format.name}, and must be float16, bfloat16 or float32: pass dtype="
         )
-    lowered = lower(first.values, plain.codes, linear=True)
-    output = output_format(first.format, out_dtype)
-    extra = addend = None
-    if bias is not None:
-        extra = read_addend(bias, "bias", first.format, output, cast=dtype is not None)
-        if extra.values.shape not in ((), (1,), (len(plain.codes),)):
-            raise InputError(
-                f"the bias must have the shape ({len(plain.codes)},), not {extra.values.shape}"
-            )
-        extra = replace(extra, values=np.broadcast_to(extra.values, len(plain.codes)), layout=None)
-        addend = lower_addend(extra.values, "bias", lowered)
-    return Problem(
-        "dequant_matmul", first, Operand(plain.codes, first.format), extra,
-        lowered.left, lowered.right, addend, lowered.shape,
-        output, accumulator_format(first.format, output, accumulate, target),
-        beta=float(extra is not None),
-        schedule=None if schedule is None else read_schedule(schedule),
-        activation=get_activation(activation),
+    problem = options.problem(
+        Dequantising, "dequant_matmul", first, Operand(plain.codes, first.format),
+        lower(first.values, plain.codes, linear=True),
         weight=plain, order=None if order is None else choose("order", order, ORDERS),
     )  # fmt: skip
+    if bias is None:
+        return problem
+    extra, columns = read_addend(bias, "bias", first.format, problem.output, cast), len(plain.codes)
+    if extra.values.shape not in ((), (1,), (columns,)):
+        raise InputError(f"the bias must have the shape ({columns},), not {extra.values.shape}")
+    extra = replace(extra, values=np.broadcast_to(extra.values, columns), layout=None)
+    return problem.with_addend(extra, extra.values)

@@ -4,30 +4,22 @@ import math
 import os
 from typing import Any
 
-from gemmlab.backends import (
-    emulated,
-    emulated_dequant,
-    emulated_scaled,
-    live,
-    live_dequant,
-    live_scaled,
-)
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Outcome, Problem
+from gemmlab.backends.backend import Outcome
+from gemmlab.backends.choice import AnyDevice, backend_of
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
-from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
-from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.limits import require_room
-from gemmlab.ops.lowering import Graph, add_product, gemm_sizes, operand_graph
+from gemmlab.ops.lowering import Graph, add_product, operand_graph
+from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.result import Result
-from gemmlab.ops.truth import GemmTruth
+from gemmlab.program.problem import Problem, Sum
 from gemmlab.progress import work_bar
 
-DeviceLike = str | os.PathLike[str] | Device | LiveDevice
+DeviceLike = str | os.PathLike[str] | AnyDevice
 
 
-def resolve(device: DeviceLike) -> Device | LiveDevice:
+def resolve(device: DeviceLike) -> AnyDevice:
     if isinstance(device, LiveDevice):
         return device
     if str(device).lower().partition(":")[0] in ("cpu", "cuda"):
@@ -41,34 +33,28 @@ def resolve(device: DeviceLike) -> Device | LiveDevice:
 
 def solve(
     problem: Problem,
-    device: Device | LiveDevice,
+    device: AnyDevice,
     name: str | None = None,
     graph: Graph | None = None,
     **attrs: Any,
 ) -> Result:
     """Run a problem. The rest is for the plan: the kernel's name, operands and attributes."""
     outcome, name = run(problem, device), name or problem.operator
-    graph, sizes = graph or operand_graph(problem), gemm_sizes(problem)
-    separate = outcome.separate_steps if problem.fused else problem.steps
-    add_product(graph, name, problem, separate, **attrs)
-    operations = (1 if problem.operator == "sum" else 2) * math.prod(sizes)
+    graph = graph or operand_graph(problem)
+    add_product(graph, name, problem, outcome.separate_steps, **attrs)
+    operations = _work(problem) * (1 if isinstance(problem, Sum) else 2)
     evidence = outcome.plan["epilogue"]["evidence"]
-    outcome.plan["lowering"] = graph.stage(evidence, operations, [sizes])
-    if not device.is_live:
-        chains = split_positions(problem.schedule or Schedule(), problem.left.shape[-1])
-        outcome.plan["schedule"]["chains"] = len(chains)
-    return Result(GemmTruth(problem, name), device, outcome)
+    outcome.plan["lowering"] = graph.stage(evidence, operations, problem.gemms())
+    return Result(ProductReference(problem, name), device, outcome)
 
 
-def run(problem: Problem, device: Device | LiveDevice) -> Outcome:
-    kind, outputs = problem.operator, math.prod(problem.shape)
-    work = 0 if device.is_live else outputs * problem.left.shape[-1]
-    require_room(f"this {kind}", 16 * outputs, work)
-    if isinstance(device, LiveDevice):
-        backend = {"scaled_mm": live_scaled, "dequant_matmul": live_dequant}.get(kind, live)
-    else:
-        backend = {"scaled_mm": emulated_scaled, "dequant_matmul": emulated_dequant}.get(
-            kind, emulated
-        )
-    with work_bar(f"{kind} as {device.name}", work):
-        return backend.run(problem, device)
+def run(problem: Problem, device: AnyDevice) -> Outcome:
+    work = 0 if device.is_live else _work(problem)
+    require_room(f"this {problem.operator}", 16 * math.prod(problem.shape), work)
+    with work_bar(f"{problem.operator} as {device.name}", work):
+        return backend_of(device).run(problem)
+
+
+def _work(problem: Problem) -> int:
+    """Its multiply-adds."""
+    return sum(map(math.prod, problem.gemms()))

@@ -1,10 +1,7 @@
 """The bare unit, the library GEMMs and the exact product."""
 
-from dataclasses import replace
-
 import torch
 
-from gemmlab.backends.problem import Operand, Problem
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.exact.matmul import exact_gemm
 from gemmlab.formats.records import FLOAT32, Format, get_format
@@ -24,6 +21,8 @@ from gemmlab.ops.operands import (
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import lower, lower_addend
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Epilogue, Gemm, Instruction
 
 
 def mma(
@@ -47,9 +46,9 @@ def mma(
     lowered = lower(first.values, second.values)
     start = None if c is None else read_operand(c, "c", output)
     addend = lower_addend(start.values, "c", lowered) if start else None
-    problem = Problem(
-        "mma", first, second, start, lowered.left, lowered.right, addend, lowered.shape,
-        output, output, beta=1.0, instruction=instruction,
+    problem = Instruction(
+        operator="mma", a=first, b=second, c=start, **lowered._asdict(), accumulator=output,
+        epilogue=Epilogue(output, beta=1.0, addend=addend), instruction=instruction,
     )  # fmt: skip
     return solve(problem, target)
 
@@ -192,7 +191,6 @@ def _library_gemm(
     options: Options,
     transposes: tuple[bool, bool] = (False, False),
 ) -> Result:
-    options = replace(options, device=resolve(options.device))
     problem = library_problem(name, a, b, c, alpha, beta, options, transposes)
     graph = Graph()
     flags: dict[str, bool] = {}
@@ -204,7 +202,7 @@ def _library_gemm(
     ):
         graph.operand(role, transposed(operand, role) if flag else operand)
         flags |= {f"transpose_{role}": True} if flag else {}
-    return solve(problem, resolve(options.device), name, graph, **flags)
+    return solve(problem, options.target, name, graph, **flags)
 
 
 def library_problem(
@@ -216,8 +214,8 @@ def library_problem(
     beta: object,
     options: Options,
     transposes: tuple[bool, bool] = (False, False),
-) -> Problem:
-    target, is_linear = resolve(options.device), name in ("linear", "dense")
+) -> Gemm:
+    is_linear = name in ("linear", "dense")
     names = ("x", "w") if is_linear else ("a", "b")
     given = read_factors(a, b, options.dtype, names)
     first, second = (
@@ -239,11 +237,11 @@ def library_problem(
     if name == "dense":
         _check_dense(first, extra, output)
     problem = options.problem(
-        "linear" if is_linear else name, first, second, lowered, target, read_scalar(alpha, "alpha")
+        Gemm, "linear" if is_linear else name, first, second, lowered, read_scalar(alpha, "alpha")
     )
     if extra:
         addend = lower_addend(extra.values, role, lowered)
-        problem = replace(problem, c=extra, addend=addend, beta=read_scalar(beta, "beta"))
+        problem = problem.with_addend(extra, addend, read_scalar(beta, "beta"))
     return problem
 
 

@@ -3,8 +3,8 @@
 from numbers import Integral
 from typing import Any
 
-from gemmlab.backends.convolution import Axis
 from gemmlab.errors import InputError, choose
+from gemmlab.program.convolution import Axis
 
 Shape = tuple[int, ...]
 

@@ -8,20 +8,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmlab.activations import activate, get_activation
-from gemmlab.backends.conversions import NATIVE
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Operand, Problem
-from gemmlab.backends.steps import Step
-from gemmlab.devices.device import Device
+from gemmlab.devices.plan import NATIVE
 from gemmlab.errors import InputError, RefusedError, choose, warn
 from gemmlab.formats.records import storage_format
+from gemmlab.ops.auxiliary import auxiliary_output
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
 from gemmlab.ops.lowering import Graph
 from gemmlab.ops.operands import read_factors, read_operand, read_scalar, transposed
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import lower
-from gemmlab.ops.steps import run_step
+from gemmlab.program.auxiliary import Auxiliary
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Gemm, Sum
 
 OUTPUTS = ("dx", "dw", "dbias")
 PLACES = ("output", "input")
@@ -94,9 +93,10 @@ def linear_grad(
     if activation and on_output:
         assert at is not None
         unrounded = activate(given.values, activation, at)
-        step = Step(activation, {"grad": given, "reserve": Operand(at, given.format)}, at.shape)
-        used = replace(run_step(step, target), format=given.format)
-    options = Options(device, dtype, out_dtype, accumulate, mode, schedule)
+        operands = {"grad": given, "reserve": Operand(at, given.format)}
+        gradient = auxiliary_output(Auxiliary(activation, operands, at.shape), target)
+        used = replace(gradient, format=given.format)
+    options = Options(target, dtype, out_dtype, accumulate, mode, schedule)
 
     def one(name: str) -> Result:
         graph = Graph()
@@ -108,13 +108,12 @@ def linear_grad(
             )
         if name == "dx":
             graph.operand("w", weight)
-            problem = options.problem(
-                "matmul", used, weight, lower(used.values, weight.values), target, scale
-            )
+            lowered = lower(used.values, weight.values)
+            problem = options.problem(Gemm, "matmul", used, weight, lowered, scale)
             if at is not None and not on_output:
-                problem = replace(problem, activation=activation, reserve=np.atleast_2d(at))
+                problem = problem.with_epilogue(activation=activation, reserve=np.atleast_2d(at))
         else:
-            problem = _over_the_batch(name, used, inputs, options, target, scale)
+            problem = _over_the_batch(name, used, inputs, options, scale)
             if name == "dw":
                 graph.operand("x", inputs)
         if unrounded is not None and problem.left.size:
@@ -138,27 +137,18 @@ def _name_unused(
         warn("mode is not used: it applies to dx and dw, and only dbias was asked for")
 
 
-def _over_the_batch(
-    name: str,
-    grad: Operand,
-    x: Operand,
-    options: Options,
-    target: Device | LiveDevice,
-    alpha: float,
-) -> Problem:
+def _over_the_batch(name: str, grad: Operand, x: Operand, options: Options, alpha: float) -> Gemm:
     """dw or dbias: a product whose K runs over the rows of grad, in order."""
     left = transposed(_as_matrix(grad), "grad")
     if name == "dw":
         right = _as_matrix(x)
-        return options.problem(
-            "matmul", left, right, lower(left.values, right.values), target, alpha
-        )
+        return options.problem(Gemm, "matmul", left, right, lower(left.values, right.values), alpha)
     left = replace(left, format=storage_format(left.format))
     ones = Operand(np.ones(left.values.shape[1], left.values.dtype), left.format)
     if options.mode is not None:  # a sum takes none, but a misspelt one is still an error
-        choose("mode", options.mode, (NATIVE, *getattr(target, "modes", ())))
+        choose("mode", options.mode, (NATIVE, *getattr(options.target, "modes", ())))
     plain = replace(options, mode=None)
-    return plain.problem("sum", left, ones, lower(left.values, ones.values), target)
+    return plain.problem(Sum, "sum", left, ones, lower(left.values, ones.values))
 
 
 def _as_matrix(operand: Operand) -> Operand:

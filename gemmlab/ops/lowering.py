@@ -1,11 +1,12 @@
 """Describe what a call was lowered to, as a JSON-ready graph of tensors and kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from gemmlab.backends.problem import Operand, Problem, stage
-from gemmlab.batches import product_shape
+from gemmlab.evidence import stage
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Problem
+from gemmlab.program.quantised import Dequantising, Scaled
 
 _CONSTANTS = ("w", "weight", "bias", "scale", "zero_point", "mean", "var", "gamma", "beta")
 
@@ -52,7 +53,8 @@ class Graph:
 def operand_graph(problem: Problem) -> Graph:
     """The tensors that a product multiplies, in the order that its kernel takes them."""
     graph = Graph()
-    if weight := problem.weight:
+    if isinstance(problem, Dequantising):
+        weight = problem.weight
         graph.tensor("weight", weight.codes.shape, f"int{weight.bits}")
         graph.tensor("scale", weight.scales.shape, weight.scale_format.name)
         if weight.zeros.any():
@@ -63,7 +65,8 @@ def operand_graph(problem: Problem) -> Graph:
         "xw" if problem.operator == "linear" else "ab", (problem.a, problem.b), strict=True
     ):
         graph.operand(name, operand)
-    if scaling := problem.scaling:
+    if isinstance(problem, Scaled):
+        scaling = problem.scaling
         for name, scale in zip("ab", scaling.given, strict=True):
             graph.tensor(f"scale_{name}", scale.shape, scaling.recipe.scale_format.name)
     return graph
@@ -76,14 +79,15 @@ def add_product(
     used = {place for node in graph.nodes for place in node.get("inputs", ())}
     inputs = [place for place in range(len(graph.nodes)) if place not in used]
     parts: dict[str, tuple[list[int], dict[str, Any]]] = {}
-    for step in problem.steps:
+    epilogue = problem.epilogue
+    for step in epilogue.step_names:
         if step == "multiply":
-            parts[step] = [], {"alpha": problem.alpha}
+            parts[step] = [], {"alpha": epilogue.alpha}
         elif step == "add" and problem.c:
             role = "c" if problem.operator in ("mma", "addmm", "baddbmm") else "bias"
-            weight = {} if problem.beta == 1 else {"beta": problem.beta}
+            weight = {} if epilogue.beta == 1 else {"beta": epilogue.beta}
             parts[step] = [graph.operand(role, problem.c)], weight
-        elif problem.reserve is not None:
+        elif epilogue.reserve is not None:
             reserve = graph.tensor("reserve", problem.shape, problem.a.format.name)
             parts[step] = [reserve], {"activation": step}
         else:
@@ -97,8 +101,3 @@ def add_product(
     for step in separate:
         others, own = parts[step]
         graph.step(step, *others, **{k: v for k, v in own.items() if k != "activation"})
-
-
-def gemm_sizes(problem: Problem) -> tuple[int, int, int, int]:
-    *batch, rows, columns = product_shape(problem.left, problem.right)
-    return math.prod(batch), rows, problem.left.shape[-1], columns

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Layout, Operand
+from gemmlab.backends.choice import AnyDevice
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, RefusedError, warn
 from gemmlab.formats.records import (
@@ -21,6 +20,7 @@ from gemmlab.formats.records import (
 )
 from gemmlab.formats.rounding import require_subnormals, round_array
 from gemmlab.formats.tensors import read_values, without_repeats
+from gemmlab.program.operand import Layout, Operand
 
 
 def read_operand(x: object, name: str, fmt: Format | None) -> Operand:
@@ -123,7 +123,7 @@ def read_addend(c: object, name: str, operand: Format, output: Format, cast: boo
 
 
 def accumulator_format(
-    operand: Format, output: Format, accumulate: object, device: Device | LiveDevice
+    operand: Format, output: Format, accumulate: object, device: AnyDevice
 ) -> Format:
     """float32 or float64, or float16 from float16 into float16 by request or by default."""
     wide = FLOAT64 if operand == FLOAT64 else FLOAT32

@@ -1,18 +1,21 @@
 """The keywords that the library products share."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
 
 from gemmlab.activations import get_activation
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Operand, Problem
-from gemmlab.devices.device import Device
-from gemmlab.kernels.schedule import Schedule
-from gemmlab.ops.dispatch import DeviceLike
+from gemmlab.backends.choice import AnyDevice
+from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.operands import accumulator_format, output_format, read_flag
 from gemmlab.ops.shapes import Lowered
 from gemmlab.ops.unused import read_schedule
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Epilogue, Problem
+from gemmlab.program.schedule import Schedule
 
 ScheduleLike = Schedule | str | dict[str, object] | None
+Kind = TypeVar("Kind", bound=Problem)
 
 
 @dataclass(frozen=True)
@@ -28,24 +31,32 @@ class Options:
     activation: str | None = None
     fused: bool = True
 
+    @cached_property
+    def target(self) -> AnyDevice:
+        return resolve(self.device)
+
     def problem(
         self,
+        kind: type[Kind],
         operator: str,
         a: Operand,
         b: Operand,
         lowered: Lowered,
-        target: Device | LiveDevice,
         alpha: float = 1.0,
-    ) -> Problem:
-        """The product, without an addend."""
+        **own: Any,
+    ) -> Kind:
+        """The product, without an addend. `own` are the other fields of its kind."""
         left, right, shape = lowered
         if alpha == 0 and self.fused:  # as in BLAS, the operands are then not read
             left, right = left[..., :0], right[..., :0, :]
         output = output_format(a.format, self.out_dtype)
-        return Problem(
-            operator, a, b, None, left, right, None, shape,
-            output, accumulator_format(a.format, output, self.accumulate, target), alpha,
+        activation, fused = get_activation(self.activation), read_flag(self.fused, "fused")
+        if self.mode is not None:
+            own["mode"] = self.mode
+        return kind(
+            operator=operator, a=a, b=b, left=left, right=right, shape=shape,
+            accumulator=accumulator_format(a.format, output, self.accumulate, self.target),
+            epilogue=Epilogue(output, alpha, activation=activation, fused=fused),
             schedule=None if self.schedule is None else read_schedule(self.schedule),
-            activation=get_activation(self.activation),
-            fused=read_flag(self.fused, "fused"), mode=self.mode,
+            **own,
         )  # fmt: skip

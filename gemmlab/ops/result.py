@@ -10,23 +10,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gemmlab.backends.live_device import LiveDevice
-from gemmlab.backends.problem import Outcome, Plan
-from gemmlab.devices.device import Device
+from gemmlab.backends.backend import Outcome
+from gemmlab.backends.choice import AnyDevice, backend_of
 from gemmlab.errors import InputError
-from gemmlab.evidence import weakest
+from gemmlab.evidence import Plan, weakest
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
+from gemmlab.metrics.closeness import change
 from gemmlab.metrics.summary import Errors, html_table, summarise, ulp_errors
-from gemmlab.ops.truth import Truth
+from gemmlab.ops.reference import ProductReference, Reference
+from gemmlab.program.executor import STAGES, UNSEEN
 
 
 class Run(NamedTuple):
     """Where an operator ran, and how."""
 
-    device: Device | LiveDevice
+    device: AnyDevice
     plan: Plan
 
 
@@ -52,13 +53,13 @@ class Result:
     "description". `amax` is a scaled product's largest magnitude, obtained as the epilogue says.
     """
 
-    def __init__(self, truth: Truth, device: Device | LiveDevice, outcome: Outcome) -> None:
+    def __init__(self, exact: Reference, device: AnyDevice, outcome: Outcome) -> None:
         self.values: torch.Tensor = outcome.values
         self.plan: Plan = outcome.plan
         self.amax: torch.Tensor | None = outcome.amax
         self.device = device
-        self._unrounded = outcome.unrounded
-        self._truth = truth
+        self._before_result_scale = outcome.before_result_scale
+        self._exact = exact
         for runs in _WATCHERS.get():
             runs.append(Run(device, self.plan))
 
@@ -74,7 +75,7 @@ class Result:
         Activations, their gradients and batch norm are computed in float64.
         """
         require_subnormals()
-        return torch.from_numpy(np.asarray(self._truth.reference()))
+        return torch.from_numpy(np.asarray(self._exact.values()))
 
     def errors(self, output: object = None) -> Errors:
         """Normwise, componentwise and ULP errors, signed bias, and counts of non-finite values.
@@ -93,7 +94,7 @@ class Result:
         require_room("measuring these errors", 90 * self.values.numel(), 0)
         values = self._float64() if output is None else self._read_output(output)
         return summarise(
-            values, self.reference.numpy(), self._error(values), self._scale, self._truth.output
+            values, self.reference.numpy(), self._error(values), self._scale, self._exact.output
         )
 
     def stages(self) -> dict[str, torch.Tensor]:
@@ -104,12 +105,21 @@ class Result:
         dict
             "operands" (the library's conversions), "unit", "schedule", "epilogue" and "output
             rounding", as in `explain`. Where they cannot be told apart, as on a live device or in
-            float64, the one stage is "device".
+            float64, the one stage is "device". The unit's error is that of all its chains, added
+            exactly, and the schedule's is that of joining them.
         """
-        from gemmlab.ops.stages import stage_errors  # it needs the operators, which need this file
-
         require_room("these stages", 120 * self.values.numel(), 0)
-        return {name: torch.as_tensor(error) for name, error in stage_errors(self).items()}
+        exact, after = self._exact, {}
+        # float64 has no wider type to hold its stages.
+        if isinstance(exact, ProductReference) and exact.output.bits < 64:
+            after = backend_of(self.device).record_stages(exact.problem)
+        if not after:
+            return {UNSEEN: torch.as_tensor(self._error())}
+        reference = self.reference.numpy()
+        path = [reference, *(after.get(stage, reference) for stage in STAGES)]
+        return {
+            stage: torch.as_tensor(change(path[i + 1], path[i])) for i, stage in enumerate(STAGES)
+        }
 
     @property
     def native_amax(self) -> float | None:
@@ -117,29 +127,30 @@ class Result:
 
         It is what `amax` would be in a library that does not read it back from the output.
         """
-        return None if self._unrounded is None else float(np.abs(self._unrounded).max(initial=0))
+        values = self._before_result_scale
+        return None if values is None else float(np.abs(values).max(initial=0))
 
     def ulps(self) -> torch.Tensor:
         """Each element's signed error, in units in the last place of the output type."""
-        ulps = ulp_errors(self._error(), self.reference.numpy(), self._truth.output)
+        ulps = ulp_errors(self._error(), self.reference.numpy(), self._exact.output)
         return torch.as_tensor(ulps)
 
     def __repr__(self) -> str:
-        stages = (f"  {name:<9}{text} [{label}]" for name, text, label in self._stages())
+        stages = (f"  {name:<9}{text} [{label}]" for name, text, label in self._plan_rows())
         return "\n".join([self._headline(), *stages, str(self.values)])
 
     def _repr_html_(self) -> str:
         return (
-            f"<p><b>{html.escape(self._headline())}</b></p>{html_table(self._stages())}"
+            f"<p><b>{html.escape(self._headline())}</b></p>{html_table(self._plan_rows())}"
             f"<pre>{html.escape(str(self.values))}</pre>"
         )
 
     def _headline(self) -> str:
-        truth, how = self._truth, "measured on" if self.device.is_live else "emulated as"
+        exact, how = self._exact, "measured on" if self.device.is_live else "emulated as"
         shape = tuple(self.values.shape)
-        return f"{truth.operator} {how} {self.device.title}: {shape} {truth.output.name}"
+        return f"{exact.operator} {how} {self.device.title}: {shape} {exact.output.name}"
 
-    def _stages(self) -> list[tuple[str, ...]]:
+    def _plan_rows(self) -> list[tuple[str, ...]]:
         return [
             (name, stage["description"], stage["evidence"]) for name, stage in self.plan.items()
         ]
@@ -159,12 +170,12 @@ class Result:
     def _error(self, values: np.ndarray | None = None) -> np.ndarray:
         require_subnormals()
         values = self._float64() if values is None else values
-        if self._truth.output.bits == 64 and self._truth.is_exact:
+        if self._exact.output.bits == 64 and self._exact.is_exact:
             # The rounded reference is too coarse to subtract.
-            return np.asarray(-self._truth.reference(minus=values))
+            return np.asarray(-self._exact.values(minus=values))
         with np.errstate(invalid="ignore"):
             return np.asarray(values - self.reference.numpy())
 
     @cached_property
     def _scale(self) -> np.ndarray:
-        return np.minimum(self._truth.scale(), np.finfo(np.float64).max)
+        return np.minimum(self._exact.scale(), np.finfo(np.float64).max)

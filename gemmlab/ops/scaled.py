@@ -2,7 +2,6 @@
 
 import torch
 
-from gemmlab.backends.problem import Operand, Problem
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, FLOAT32, Format, get_format
 from gemmlab.formats.tensors import require_dense
@@ -13,6 +12,9 @@ from gemmlab.ops.result import Result
 from gemmlab.ops.scales import Scale, infer_scaling, read_number, read_scale
 from gemmlab.ops.shapes import lower
 from gemmlab.ops.unused import check_result_scale, read_schedule
+from gemmlab.program.operand import Operand
+from gemmlab.program.problem import Epilogue
+from gemmlab.program.quantised import Scaled
 from gemmlab.quant.fp4_layouts import unpack_fp4
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantized import Quantized
@@ -45,7 +47,6 @@ def scaled_mm(
     problem = scaled_problem(
         a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, dtype, schedule
     )
-    assert problem.scaling is not None
     check_result_scale(scale_result, problem.output)
     return solve(problem, target, recipe=problem.scaling.recipe.name)
 
@@ -61,7 +62,7 @@ def scaled_problem(
     use_fast_accum: bool = False,
     dtype: object = None,
     schedule: ScheduleLike = None,
-) -> Problem:
+) -> Scaled:
     formats = format_pair(dtype)
     first, a_scale = _read_codes(a, scale_a, "a", formats[0])
     second, b_scale = _read_codes(b, scale_b, "b", formats[1])
@@ -79,16 +80,16 @@ def scaled_problem(
     is_fp4 = first.format == E2M1
     output = output_format(first.format, BFLOAT16 if is_fp4 and out_dtype is None else out_dtype)
     result = None if scale_result is None else read_number(scale_result, "scale_result")
-    scaling = infer_scaling(
-        a_scale, b_scale, (*left.shape, right.shape[1]), first.format.bits,
-        result if output.bits == 8 else None, read_flag(use_fast_accum, "use_fast_accum"),
-    )  # fmt: skip
-    extra = None if bias is None else _read_bias(bias, output, shape[1])
-    return Problem(
-        "scaled_mm", first, second, extra, left, right, extra.values if extra else None, shape,
-        output, FLOAT32, beta=float(extra is not None), scaling=scaling,
+    sizes, result = (len(left), len(right), shape[1]), result if output.bits == 8 else None
+    problem = Scaled(
+        operator="scaled_mm", a=first, b=second, left=left, right=right, shape=shape,
+        accumulator=FLOAT32, epilogue=Epilogue(output),
+        fast_accumulation=read_flag(use_fast_accum, "use_fast_accum"),
+        scaling=infer_scaling(a_scale, b_scale, sizes, first.format.bits, result),
         schedule=None if schedule is None else read_schedule(schedule),
     )  # fmt: skip
+    extra = None if bias is None else _read_bias(bias, output, shape[1])
+    return problem.with_addend(extra, extra.values) if extra else problem
 
 
 def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tuple[Operand, Scale]:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmlab.backends.problem import Scaling
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.formats.records import FLOAT32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
+from gemmlab.program.quantised import Scaling
 from gemmlab.quant.fp4_layouts import tiled_shape, untile_scales
 from gemmlab.quant.recipes import RECIPES, TILE, Recipe
 
@@ -46,12 +46,7 @@ def read_number(value: object, name: str) -> np.ndarray:
 
 
 def infer_scaling(
-    a: Scale,
-    b: Scale,
-    shape: tuple[int, int, int],
-    bits: int,
-    result: np.ndarray | None,
-    fast: bool,
+    a: Scale, b: Scale, shape: tuple[int, int, int], bits: int, result: np.ndarray | None
 ) -> Scaling:
     """The first recipe that fits, in torch's order. `shape` is (M, K, N)."""
     options = _options(shape, bits)
@@ -79,14 +74,14 @@ def infer_scaling(
         raise InputError("nvfp4 block scales have no sign, and one here is negative")
     result_scale = None if result is None else np.float32(result)
     if recipe.block is None:
-        return Scaling(recipe, (first, second), None, (first, second), result_scale, fast)
+        return Scaling(recipe, (first, second), None, (first, second), result_scale)
     rows, _, columns = shape
     inner = (
         first if len(first) == rows else first[np.arange(rows) // TILE],
         second if second.shape[1] == columns else second[:, np.arange(columns) // TILE],
     )
     outer = [np.ones((), np.float32) if s.overall is None else s.overall for s in (a, b)]
-    return Scaling(recipe, (first, second), inner, (outer[0], outer[1]), result_scale, fast)
+    return Scaling(recipe, (first, second), inner, (outer[0], outer[1]), result_scale)
 
 
 def _options(shape: tuple[int, int, int], bits: int) -> list[tuple[Recipe, Shape, Shape]]:

@@ -2,8 +2,8 @@
 
 from gemmlab.errors import warn
 from gemmlab.formats.records import Format
-from gemmlab.kernels.schedule import Schedule, get_schedule
 from gemmlab.ops.scales import read_number
+from gemmlab.program.schedule import Schedule, get_schedule
 
 
 def read_schedule(schedule: object) -> Schedule:

@@ -79,15 +79,15 @@ class IntegerWeight:
             self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
         )
 
-    def steps(self) -> np.ndarray:
+    def centred_codes(self) -> np.ndarray:
         """code - zero point, as float32."""
-        steps = self.codes.astype(np.float32)
+        centred = self.codes.astype(np.float32)
         if self.zeros.any():
-            steps -= np.take(self.zeros, self.groups, axis=1)
-        return steps
+            centred -= np.take(self.zeros, self.groups, axis=1)
+        return centred
 
     def exact(self) -> np.ndarray:
         """The values, in float32 where that is sure to hold them."""
         carrier = np.float32 if self.scale_format.name == "float16" else np.float64
         with np.errstate(invalid="ignore"):
-            return self.steps() * np.take(self.scales.astype(carrier), self.groups, axis=1)
+            return self.centred_codes() * np.take(self.scales.astype(carrier), self.groups, axis=1)

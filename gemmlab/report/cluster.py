@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gemmlab.backends.live_device import LiveDevice, live_device
+from gemmlab.backends.live.device import LiveDevice, live_device
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, ReportError, first_line
 from gemmlab.report.environment import environment, usable_cores

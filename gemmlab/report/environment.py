@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gemmlab
-from gemmlab.backends.live_device import live_device
+from gemmlab.backends.live.device import live_device
 
 _ROOT = Path(gemmlab.__file__).parent
 _NAMED = ("torch", "numpy", "numba", "llvmlite", "pandas", "matplotlib", "papermill", "typst")

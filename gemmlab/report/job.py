@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gemmlab.analysis.captures import replay_captures
 from gemmlab.analysis.rows import device_formats
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.checkpoints.load import load_quantized
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, choose
 from gemmlab.files.layer import read_operands
 from gemmlab.files.settings import plain_key, read_nodes
-from gemmlab.hardware.labels import require_evidence_for
-from gemmlab.hardware.recording import read_recording
 from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
 from gemmlab.report import contents, parameters
@@ -27,6 +24,9 @@ from gemmlab.report.parameters import Parameters
 from gemmlab.report.project import find_project
 from gemmlab.report.unused import unused_parameters
 from gemmlab.studies.inputs import sample_layer
+from gemmlab.validation.captures import replay_captures
+from gemmlab.validation.labels import require_evidence_for
+from gemmlab.validation.recording import read_recording
 
 _PRODUCTS_OF_A_SEED = _PRODUCTS_OF_A_LAYER = 100  # roughly, in the largest study
 _WORK_OF_A_SHUFFLE = 1e8  # multiply-adds for one seed of a tolerance, on a few devices

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError

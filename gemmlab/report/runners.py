@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from gemmlab.backends.live_device import LiveDevice, live_device
+from gemmlab.backends.live.device import LiveDevice, live_device
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
 from gemmlab.report.environment import environment, usable_cores

@@ -36,7 +36,7 @@ def write_attachments(chapters: list[Chapter], folder: Path) -> None:
         (folder / part).mkdir()
     for block in (block for chapter in chapters for block in chapter.blocks):
         files: dict[str, bytes] = {}
-        name = block.payload.get("name")
+        name = block.payload.get("name", "")
         if block.kind in ("table", "data"):
             files[f"tables/{name}.csv"] = block.payload["csv"].encode()
         if block.kind == "table":

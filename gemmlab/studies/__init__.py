@@ -1,8 +1,5 @@
 """The experiments behind the notebooks. Each returns a pandas table, and draws nothing."""
 
-from gemmlab.analysis.captures import replay_captures
-from gemmlab.analysis.public_cases import public_cases
-from gemmlab.hardware.verify import verify_recording
 from gemmlab.studies.amax import amax_bias_case, amax_sweep, delayed_scaling
 from gemmlab.studies.comparison import agreement, side_by_side
 from gemmlab.studies.conformance import conformance
@@ -32,6 +29,9 @@ from gemmlab.studies.upstream import (
     pytorch_cases,
     pytorch_fp8_cases,
 )
+from gemmlab.validation.captures import replay_captures
+from gemmlab.validation.public_cases import public_cases
+from gemmlab.validation.verify import verify_recording
 
 __all__ = [
     "accumulation_sweep",

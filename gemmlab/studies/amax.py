@@ -17,7 +17,6 @@ from gemmlab.analysis.rows import (
     whole_number,
     whole_numbers,
 )
-from gemmlab.analysis.upstream.pytorch_fp8 import Setup, bias_case_amaxes
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, Format, get_format
@@ -32,6 +31,7 @@ from gemmlab.studies.fp8 import fp8_formats
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import draw
 from gemmlab.studies.tabulate import tabulate
+from gemmlab.validation.upstream.pytorch_fp8 import Setup, bias_case_amaxes
 
 _SIZE, _LENGTH = 16, 64
 _WIDE = ("float16", "bfloat16", "float32")

@@ -9,12 +9,12 @@ import pandas as pd
 
 from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, whole_numbers
 from gemmlab.analysis.sampling import read_work
-from gemmlab.analysis.upstream import pytorch_fp8
-from gemmlab.analysis.upstream.case import Case, Run, profile_name, score, stage_to_blame
-from gemmlab.analysis.upstream.suites import Suite, known_miss
-from gemmlab.analysis.upstream.suites import suites as all_suites
-from gemmlab.backends.problem import Plan
 from gemmlab.errors import InputError, NotModelledError, RefusedError, choose
+from gemmlab.evidence import Plan
+from gemmlab.validation.upstream import pytorch_fp8
+from gemmlab.validation.upstream.case import Case, Run, profile_name, score, stage_to_blame
+from gemmlab.validation.upstream.suites import Suite, known_miss
+from gemmlab.validation.upstream.suites import suites as all_suites
 
 PASS, FAIL, REFUSED, NOT_APPLICABLE = "pass", "fail", "refused", "not applicable"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmlab.analysis.rows import AnyDevice, Rows, as_list, whole_number, whole_numbers
 from gemmlab.analysis.sampling import sample_outputs
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.errors import RefusedError
 from gemmlab.studies.inputs import Layer, draw, input_name
 

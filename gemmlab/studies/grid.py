@@ -22,9 +22,9 @@ from gemmlab.errors import (
     warn,
 )
 from gemmlab.evidence import weakest
-from gemmlab.kernels.schedule import Schedule
 from gemmlab.ops.dispatch import resolve
 from gemmlab.ops.result import Result, Run, watching
+from gemmlab.program.schedule import Schedule
 
 Row = dict[str, Any]
 Refusal = tuple[Row, str]  # a combination as the table would show it, and the reason

@@ -18,10 +18,10 @@ from gemmlab.analysis.rows import (
 from gemmlab.errors import InputError
 from gemmlab.formats.cast import cast
 from gemmlab.formats.off_thread import to_float32, to_float64
-from gemmlab.kernels.dequant import ORDERS
 from gemmlab.metrics.summary import distance
 from gemmlab.ops.dequant import dequant_matmul
 from gemmlab.ops.gemm import exact_matmul
+from gemmlab.program.conversions import ORDERS
 from gemmlab.quant.integer_weight import IntegerWeight
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
@@ -57,7 +57,7 @@ def weight_stages(
             plain = IntegerWeight.of(weight)
             exact = exact_matmul(x, plain.exact().T).numpy()
             scales = np.take(to_float32(cast(plain.scales, "float16")), plain.groups, axis=1)
-            rounded = exact_matmul(x, cast(plain.steps() * scales, "float16").T).numpy()
+            rounded = exact_matmul(x, cast(plain.centred_codes() * scales, "float16").T).numpy()
             shared = columns | {
                 "format": "float16",
                 "weights": weight.format,

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from gemmlab.analysis.emulate.mode import emulate
 from gemmlab.analysis.rows import Devices, Rows, as_devices, whole_number
-from gemmlab.backends.torch_flags import precision_flags
+from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.files.extract import DEFAULT_TEXT, load_model
 from gemmlab.metrics.summary import distance
+from gemmlab.models.mode import emulate
 from gemmlab.ops.gemm import matmul
 
 

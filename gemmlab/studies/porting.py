@@ -11,7 +11,7 @@ from gemmlab.analysis.rows import Devices, Rows, as_devices
 from gemmlab.analysis.tolerance import tolerance
 from gemmlab.metrics.summary import rms
 from gemmlab.ops.dispatch import DeviceLike, resolve
-from gemmlab.ops.stages import OPERANDS, UNSEEN
+from gemmlab.program.executor import OPERANDS, UNSEEN
 from gemmlab.studies.fp8 import noting_ignored_fast_accumulation, padded
 from gemmlab.studies.inputs import Layer
 

@@ -4,11 +4,9 @@ import os
 
 import pandas as pd
 
-from gemmlab.analysis.bounds import block_error
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.formats.records import get_format
-from gemmlab.kernels.unit import NVIDIA_RULES, RULES
 
 
 def units(device: str | os.PathLike[str] | Device) -> pd.DataFrame:
@@ -19,13 +17,13 @@ def units(device: str | os.PathLike[str] | Device) -> pd.DataFrame:
             "accumulator": get_format(entry.accumulator).short_name,
             "instruction": ", ".join(entry.instructions),
             "scales": get_format(entry.scale_format).short_name if entry.scale_format else "",
-            "rule": RULES[entry.rule],
+            "rule": entry.unit.rule.letter,
             "block": entry.block,
             "alignment_bits": entry.alignment_bits,
             "result_bits": min(entry.result_bits, entry.unit.accumulator.fraction_bits)
-            if entry.rule in NVIDIA_RULES
+            if entry.unit.rule.has("result_bits")
             else entry.unit.accumulator.fraction_bits,
-            "block_error": block_error(entry.unit),
+            "block_error": entry.unit.rule.block_error(entry.unit),
             "evidence": entry.evidence,
             "source": entry.source,
         }

@@ -9,14 +9,14 @@ from gemmlab.errors import RefusedError
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import get_format
 from gemmlab.metrics.summary import distance
-from gemmlab.ops import stages
 from gemmlab.ops.gemm import exact_matmul
+from gemmlab.program.executor import EPILOGUE, OPERANDS, OUTPUT, SCHEDULE, UNIT, UNSEEN
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import Layer
 from gemmlab.studies.sweeps import Formats
 from gemmlab.studies.tabulate import tabulate
 
-_ARITHMETIC = (stages.UNIT, stages.SCHEDULE, stages.EPILOGUE, stages.UNSEEN)
+_ARITHMETIC = (UNIT, SCHEDULE, EPILOGUE, UNSEEN)
 
 
 def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> pd.DataFrame:
@@ -39,9 +39,9 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
         found = explain(layer.a, layer.b, device=device, dtype=format)
         errors = {stage: error.numpy() for stage, error in found.errors.items()}
         groups = {
-            "input_rounding": errors[stages.OPERANDS],
+            "input_rounding": errors[OPERANDS],
             "arithmetic": sum(errors.get(stage, zero) for stage in _ARITHMETIC),
-            "output_rounding": errors.get(stages.OUTPUT, np.nan if device.is_live else zero),
+            "output_rounding": errors.get(OUTPUT, np.nan if device.is_live else zero),
             "total": errors[TOTAL],
         }
         sizes = {stage: distance(np.asarray(e), zero, truth) for stage, e in groups.items()}

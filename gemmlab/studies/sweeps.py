@@ -20,16 +20,16 @@ from gemmlab.analysis.rows import (
     whole_number,
     whole_numbers,
 )
-from gemmlab.backends.live_device import LiveDevice
+from gemmlab.backends.live.device import LiveDevice
 from gemmlab.errors import choose, require_columns, warn
 from gemmlab.formats.cast import cast
 from gemmlab.formats.off_thread import to_float32
 from gemmlab.formats.records import FLOAT32, get_format, storage_format
-from gemmlab.kernels.schedule import Schedule, split_positions
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.ops.unused import in_effect
 from gemmlab.powers import powers_of
+from gemmlab.program.schedule import Schedule, split_positions
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import Layer, Pair, checked_inputs, draw, input_name
 from gemmlab.studies.tabulate import tabulate

@@ -10,7 +10,7 @@ import pandas as pd
 
 from gemmlab.analysis.rows import AnyDevice, label
 from gemmlab.ops.result import Result
-from gemmlab.ops.stages import OUTPUT
+from gemmlab.program.executor import OUTPUT
 from gemmlab.studies.grid import Row, run_trials
 from gemmlab.studies.inputs import Layer
 

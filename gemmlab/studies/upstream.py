@@ -6,9 +6,9 @@ from itertools import product
 import pandas as pd
 
 from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names, label
-from gemmlab.analysis.upstream import integer_weights, pytorch, pytorch_fp8
-from gemmlab.analysis.upstream.case import Case, Run, score
 from gemmlab.errors import NotModelledError
+from gemmlab.validation.upstream import integer_weights, pytorch, pytorch_fp8
+from gemmlab.validation.upstream.case import Case, Run, score
 
 
 def pytorch_cases(

@@ -109,7 +109,7 @@ def offset_codes(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray]:
 
 def codes_around(weight: IntegerWeight, zero: int) -> np.ndarray:
     """Unsigned codes, for a layout whose zero point is fixed."""
-    steps, top = weight.steps(), (1 << weight.bits) - 1
+    steps, top = weight.centred_codes(), (1 << weight.bits) - 1
     if steps.size and not -zero <= steps.min() <= steps.max() <= top - zero:
         raise InputError(
             f"it holds codes from {-zero} to {top - zero} around a fixed zero, and this weight's "

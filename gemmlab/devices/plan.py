@@ -1,0 +1,182 @@
+"""Decide what a device runs for a problem. Nothing else does."""
+
+from dataclasses import replace
+from functools import singledispatch
+from typing import Any
+
+from gemmlab.devices import descriptions
+from gemmlab.devices.device import Device, find_scaled_unit, find_unit, scalar_unit
+from gemmlab.devices.scaled_rules import check_call, scaled_library
+from gemmlab.devices.schema import Mode, UnitEntry
+from gemmlab.errors import InputError, NotModelledError, RefusedError, choose
+from gemmlab.evidence import stage
+from gemmlab.formats.records import FLOAT16, FLOAT32, INT16, INT64, TF32, get_format
+from gemmlab.program.conversions import Conversion, Rounding, ScaleWeights, ToInt16, WholeNumbers
+from gemmlab.program.epilogue import library_steps, result_scale, scales_and_bias
+from gemmlab.program.problem import Gemm, Instruction, Problem, Sum
+from gemmlab.program.program import Program
+from gemmlab.program.quantised import Dequantising, Scaled
+from gemmlab.program.schedule import Schedule
+from gemmlab.units.rules import integer_sum
+from gemmlab.units.unit import Unit
+
+NATIVE = "native"  # the mode in which a library converts nothing
+
+
+@singledispatch
+def plan(problem: Problem, device: Device) -> Program:
+    """The program that the device runs. Raises RefusedError where its library would refuse."""
+    raise NotImplementedError(type(problem))
+
+
+@plan.register
+def _instruction(problem: Instruction, device: Device) -> Program:
+    entry = find_unit(device, problem.formats, problem.accumulator, problem.instruction)
+    description = descriptions.instruction(problem, entry)
+    conversion = Conversion(problem.formats)
+    return Program(problem, conversion, entry.unit, Schedule(), (), description, starts_from_c=True)
+
+
+@plan.register
+def _gemm(problem: Gemm, device: Device) -> Program:
+    conversion, operands = _conversion(problem, device)
+    to_integers = isinstance(conversion, ToInt16)
+    formats = problem.formats if to_integers else conversion.formats
+    entry = find_unit(device, formats, problem.accumulator, None)
+    program = _library_program(problem, device, entry, conversion, operands)
+    if not to_integers:
+        return program
+    if program.schedule != Schedule() or problem.accumulator != FLOAT32:
+        raise NotModelledError(
+            "the int16 mode is modelled as one exact sum: leave out schedule and accumulate, "
+            "or pass mode='native'"
+        )
+    descriptions.note_integer_sum(program.description)
+    return replace(program, unit=Unit(integer_sum.RULE, accumulator=INT64))
+
+
+@plan.register
+def _sum(problem: Sum, device: Device) -> Program:
+    entry = scalar_unit(device, problem.a.format, problem.accumulator)
+    return _library_program(problem, device, entry, Conversion(problem.formats), {})
+
+
+@plan.register
+def _dequantising(problem: Dequantising, device: Device) -> Program:
+    entry = find_unit(device, problem.formats, problem.accumulator, None)
+    order = problem.order or device.profile.library.dequant_order
+    operands = descriptions.integer_weights(problem, device.profile.library, order)
+    conversion = ScaleWeights(problem.formats, entry.unit.flushes)
+    program = _library_program(problem, device, entry, conversion, operands)
+    if order == "before":
+        return program
+    if program.schedule != Schedule():
+        raise NotModelledError("with order='after' the groups are the schedule: leave schedule out")
+    descriptions.note_scaled_groups(program.description, entry)
+    by_group = Schedule(promote_every=problem.weight.group_size)
+    return replace(program, conversion=WholeNumbers(problem.formats), schedule=by_group)
+
+
+@plan.register
+def _scaled(problem: Scaled, device: Device) -> Program:
+    check_call(problem, device)
+    entry = find_scaled_unit(device, problem.formats, problem.scaling.recipe.scale_format)
+    entry = entry or find_unit(device, problem.formats, FLOAT32, None)
+    schedule = _scaled_schedule(problem, entry, scaled_library(device).promote_every)
+    _check_schedule(schedule, entry, device)
+    # For K = 0, torch returns zeros before any scale or bias.
+    steps = (scales_and_bias, result_scale) if problem.length else ()
+    description = descriptions.scaled(problem, device, entry, schedule)
+    return Program(problem, Conversion(problem.formats), entry.unit, schedule, steps, description)
+
+
+def _library_program(
+    problem: Problem,
+    device: Device,
+    entry: UnitEntry,
+    conversion: Conversion,
+    operands: dict[str, Any],
+) -> Program:
+    schedule, steps = problem.schedule or Schedule(), library_steps(problem.epilogue)
+    _check_schedule(schedule, entry, device)
+    description = descriptions.library_product(problem, entry, schedule, operands)
+    return Program(problem, conversion, entry.unit, schedule, steps, description)
+
+
+def _conversion(problem: Gemm, device: Device) -> tuple[Conversion, dict[str, Any]]:
+    """A compute mode's or TF32's conversion, and what it changes in the plan's operands."""
+    library = device.profile.library
+    if mode := _find_mode(problem, device):
+        if mode.to == INT16.name:
+            conversion: Conversion = ToInt16((INT16, INT16))
+            how = "scaled by its absmax"
+        else:
+            conversion = Rounding((get_format(mode.to), get_format(mode.to)), mode.rounding)
+            how = mode.rounding.replace("_", " ")
+        text = f"{problem.format_names}, which the mode {mode.name} rounds to {mode.to}, {how}"
+        return conversion, stage(mode.evidence, text, source=mode.source, mode=mode.name)
+    if TF32 not in problem.formats:
+        return Conversion(problem.formats), {}
+    rounding = library.tf32_conversion
+    text = f"float32, which the library rounds to tf32, {rounding.replace('_', ' ')}"
+    described = stage(library.tf32_evidence, text, source=library.tf32_source)
+    if rounding == "toward_zero":  # the unit itself does that
+        return Conversion(problem.formats), described
+    return Rounding(problem.formats, rounding), described
+
+
+def _find_mode(problem: Gemm, device: Device) -> Mode | None:
+    fitting = [m for m in device.profile.library.modes if problem.a.format.name in m.formats]
+    if problem.mode is None:
+        return next((mode for mode in fitting if mode.default), None)
+    name = choose(f"{device.name} mode", problem.mode, (NATIVE, *device.modes))
+    mode = next((mode for mode in fitting if mode.name == name), None)
+    if mode is None and name != NATIVE:
+        raise RefusedError(
+            f"the mode {name} of {device.name} does not take {problem.a.format.name}. "
+            f"Choose from {', '.join([NATIVE, *(mode.name for mode in fitting)])}"
+        )
+    return mode
+
+
+def _check_schedule(schedule: Schedule, entry: UnitEntry, device: Device) -> None:
+    library, in_float16 = device.profile.library, entry.unit.accumulator == FLOAT16
+    if in_float16 and not library.float16_accumulation:
+        raise RefusedError(f"{library.name} on {device.name} does not accumulate in float16")
+    if schedule.promote_every and (in_float16 or entry.unit.flushes):
+        raise NotModelledError(
+            f"promotion needs IEEE 754 float32 sums, which {device.name} has not in this call"
+        )
+    lengths = {"tile": schedule.tile if schedule.splits > 1 else 0}
+    for name, length in (lengths | {"promote_every": schedule.promote_every or 0}).items():
+        if length % entry.block:
+            raise InputError(
+                f"the schedule's {name} is {length}, and must be a multiple of {entry.block}, "
+                f"the block length of this unit on {device.name}"
+            )
+
+
+def _scaled_schedule(problem: Scaled, entry: UnitEntry, usual_promotion: int | None) -> Schedule:
+    """The caller's splits, with the promotion that the recipe or the library implies."""
+    given, recipe = problem.schedule or Schedule(), problem.scaling.recipe
+    if given.reduction in ("output", "in_place"):
+        raise NotModelledError(
+            "a scaled product's partial sums are modelled in float32 only: "
+            "choose the reduction 'accumulator' or 'pairwise'"
+        )
+    if recipe.block is None:
+        if problem.fast_accumulation and given.promote_every:
+            raise InputError("use_fast_accum=True means no promotion: leave one of the two out")
+        usual = None if problem.fast_accumulation else usual_promotion
+        return replace(given, promote_every=given.promote_every or usual)
+
+    # Where the unit does not apply the scales, each of their blocks must be a piece of its own.
+    needed = None if entry.scale_format else recipe.block
+    if given.promote_every not in (None, needed):
+        raise InputError(f"{recipe.name} scaling decides the promotion: leave promote_every out")
+    if given.splits > 1 and given.tile % recipe.block:
+        raise InputError(
+            f"the schedule's tile is {given.tile}, and must be a multiple of {recipe.block}, "
+            f"the positions that share a scale in {recipe.name}"
+        )
+    return replace(given, promote_every=needed)

@@ -1,0 +1,1 @@
+"""How one chain runs fast."""

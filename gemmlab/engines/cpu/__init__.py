@@ -1,0 +1,1 @@
+"""The engine for this processor: LLVM micro-kernels inside loops that numba compiles."""

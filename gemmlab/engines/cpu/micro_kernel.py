@@ -1,0 +1,109 @@
+"""Compile a unit's micro-kernel: some rows of one packed panel against another panel."""
+
+from contextlib import ExitStack
+from functools import cache
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from gemmlab.engines.cpu.machine_code import address_of
+from gemmlab.engines.cpu.vectors import WIDTH, Vectors, llvm_type
+from gemmlab.formats.records import FLOAT64
+from gemmlab.units.lanes import F32, F64, I16, I32, I64, Kind, Lanes
+from gemmlab.units.unit import Unit
+
+_WORD = ir.IntType(64)
+
+
+class _Rows:
+    """Emits one block as passes over the listed rows. It is the `Block` that a rule reads.
+
+    Rows are independent, so the processor overlaps them; short passes let it see several at once.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, words: list[ir.Value], kind: Kind) -> None:
+        self.builder, self.vectors = builder, Vectors(builder)
+        self.kind, self.count = kind, words[6]
+        self.a, self.a_exponents, self.b, self.b_exponents, self.sums, self.rows = (
+            builder.inttoptr(word, llvm_type(element).as_pointer())
+            for word, element in zip(words[:6], (kind, I16, kind, I16, kind, I64), strict=True)
+        )
+        self.loop, self.overflow_flag = ExitStack(), self._room(I32, 1)
+        self.vectors.store(self.vectors.constant(0, I32), self.overflow_flag)
+
+    def begin(self, start: ir.Value) -> None:
+        self.start = start
+        self.entry = self.loop.enter_context(cgutils.for_range(self.builder, self.count)).index
+        self.row = self.builder.load(self.builder.gep(self.rows, [self.entry]))
+
+    def end(self, c: Lanes) -> None:
+        self.vectors.store(c, self._line(self.sums, self.row))
+        self.loop.close()
+
+    def accumulator(self) -> Lanes:
+        return self.vectors.load(self._line(self.sums, self.row), self.kind)
+
+    def factors(self, k: int) -> tuple[Lanes, Lanes]:
+        return self._pair(self.a, self.b, k, self.kind)
+
+    def exponent(self, k: int) -> Lanes:
+        a, b = self._pair(self.a_exponents, self.b_exponents, k, I16)
+        return a + b
+
+    def next_pass(self, *values: Lanes) -> list[Lanes]:
+        kept = [(value, self._room(value.kind, WIDTH)) for value in values]
+        for value, room in kept:
+            self.vectors.store(value, self._line(room, self.entry))
+        self.loop.close()
+        self.begin(self.start)
+        return [self.vectors.load(self._line(room, self.entry), x.kind) for x, room in kept]
+
+    def flag_overflow(self, value: Lanes) -> None:
+        self.vectors.store(self.vectors.load(self.overflow_flag, I32) | value, self.overflow_flag)
+
+    def overflowed(self) -> ir.Value:
+        signs = (self.vectors.load(self.overflow_flag, I32) < 0).value
+        return self.builder.zext(self.builder.bitcast(signs, ir.IntType(WIDTH)), _WORD)
+
+    def _room(self, kind: Kind, lines: int) -> ir.Value:
+        with self.builder.goto_entry_block():
+            self.builder.position_at_start(self.builder.block)
+            room = self.builder.alloca(llvm_type(kind), lines * WIDTH)
+        room.align = 64
+        return room
+
+    def _line(self, array: ir.Value, index: ir.Value) -> ir.Value:
+        return self.builder.gep(array, [self.builder.mul(index, _WORD(WIDTH))])
+
+    def _pair(self, a: ir.Value, b: ir.Value, k: int, kind: Kind) -> tuple[Lanes, Lanes]:
+        builder, offset = self.builder, [_WORD(k * WIDTH)]
+        own = builder.gep(builder.gep(builder.gep(a, [self.start]), [self.row]), offset)
+        return (
+            self.vectors.broadcast(builder.load(own), kind),
+            self.vectors.load(builder.gep(builder.gep(b, [self.start]), offset), kind),
+        )
+
+
+def kernel_module(unit: Unit, narrow: bool) -> ir.Module:
+    """The micro-kernel's LLVM code.
+
+    It takes the addresses of A's values and exponents, B's values and exponents (each [k][lane]),
+    the accumulators ([row][lane]) and the list of rows; then the counts of rows and of strides. It
+    returns 0, unless a narrow sum overflowed, and the accumulators are wrong.
+    """
+    module = ir.Module("unit")
+    function = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * 8), "kernel")
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    rows = _Rows(builder, list(function.args), F64 if unit.accumulator == FLOAT64 else F32)
+    with cgutils.for_range(builder, function.args[7]) as stride:
+        rows.begin(builder.mul(stride.index, _WORD(unit.stride * WIDTH)))
+        rows.end(unit.forms.emit(unit, rows, narrow))
+    builder.ret(rows.overflowed())
+    return module
+
+
+@cache
+def micro_kernel(unit: Unit, narrow: bool) -> int:
+    """The address of a function that advances the listed rows' accumulators along K."""
+    return address_of(kernel_module(unit, narrow), "kernel")

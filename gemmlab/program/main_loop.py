@@ -1,0 +1,147 @@
+"""Run a program's chains on an engine, and join their results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmlab.batches import product_shape
+from gemmlab.engines.engine import Engine
+from gemmlab.formats.records import FLOAT32
+from gemmlab.program import epilogue
+from gemmlab.program.arithmetic import Arithmetic
+from gemmlab.program.conversions import Factors
+from gemmlab.program.problem import Epilogue
+from gemmlab.program.program import Program
+from gemmlab.program.schedule import Positions, split_positions
+from gemmlab.units.unit import BlockScales
+
+Chain = Callable[[], np.ndarray]  # its result is computed only when it is joined, to save memory
+
+_SMALL = 1 << 18  # elements
+
+
+class Piece(NamedTuple):
+    """One run of the unit: its positions along K, and the scales that its result gets."""
+
+    ks: np.ndarray
+    row_scale: np.ndarray | float = 1.0
+    column_scale: np.ndarray | float = 1.0
+
+
+def pieces(program: Program, factors: Factors, chain: Positions) -> list[Piece]:
+    """A chain is one piece, unless promotion or a change of scales starts another from +0."""
+    ks, scales = np.arange(factors.left.shape[-1])[chain], factors.scales
+    length = program.schedule.promote_every or max(len(ks), 1)
+    runs = [ks[start : start + length] for start in range(0, len(ks), length)]
+    if not scales or program.unit.scale_format:
+        return [Piece(run) for run in runs]
+    blocks = [run[0] // scales.block for run in runs]
+    if factors.groups is not None:
+        blocks = list(np.unique(factors.groups))
+        runs = [np.flatnonzero(factors.groups == group) for group in blocks]
+    return [
+        Piece(run, scales.a[:, [i]], scales.b[[i]]) for run, i in zip(runs, blocks, strict=True)
+    ]
+
+
+@dataclass
+class MainLoop:
+    """If `exact_sum` is an array, it gains every piece's scaled result, in float64."""
+
+    program: Program
+    factors: Factors
+    engine: Engine
+    exact_sum: np.ndarray | None = None
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic.of(self.program.unit)
+
+    def run(self) -> tuple[np.ndarray, bool]:
+        """The sum, and whether it holds alpha and the addend already."""
+        problem, arithmetic, chains = self.program.problem, self.arithmetic, self._chains()
+        reduction = self.program.schedule.reduction if len(chains) > 1 else "accumulator"
+        if reduction == "in_place":
+            fused = problem.epilogue.fused
+            early = problem.epilogue if fused else Epilogue(problem.output)
+            alpha, out = arithmetic.rounded(early.alpha), epilogue.addend(early, arithmetic)
+            for chain in chains:
+                out = arithmetic.store(arithmetic.multiply_add(alpha, chain(), out), problem.output)
+            return out, fused
+        if reduction == "output":
+            chains = [partial(self._stored, chain) for chain in chains]
+        if reduction == "pairwise":
+            half, others = -(-len(chains) // 2), chains[:-1]
+            chains = [chains[-1], *(partial(self._add_up, others[i::half]) for i in range(half))]
+        return self._add_up(chains), self.program.starts_from_c
+
+    def _stored(self, chain: Chain) -> np.ndarray:
+        return self.arithmetic.store(chain(), self.program.problem.output)
+
+    def _add_up(self, chains: list[Chain]) -> np.ndarray:
+        total = chains[0]()
+        for chain in chains[1:]:
+            total = self.arithmetic.finish(np.add(total, chain(), out=total))
+        return total
+
+    def _chains(self) -> list[Chain]:
+        program, (a, b, scales, groups, _) = self.program, self.factors
+        splits = split_positions(program.schedule, a.shape[-1])
+        # An engine promotes within its own loops, which is much faster, but only in IEEE 754
+        # arithmetic and over runs of one length. It also hides the pieces' results.
+        engine_can = groups is None and (not scales or self.arithmetic == Arithmetic(FLOAT32))
+        if program.schedule.promote_every and not (engine_can and self.exact_sum is None):
+            return [partial(self._piece_by_piece, ks) for ks in splits]
+        size = max(a.size, b.size, len(splits) * a.shape[-2] * b.shape[-1])
+        is_small = size <= _SMALL and a.ndim == b.ndim == 2
+        if is_small and len(splits) > 2 and not scales and self.exact_sum is None:
+            return self._stacked(splits)
+        return [partial(self._whole_chain, ks) for ks in splits]
+
+    def _whole_chain(self, ks: Positions) -> np.ndarray:
+        result = self._on_engine(ks, self.program.schedule.promote_every, self.factors.scales)
+        if self.exact_sum is not None:
+            self.exact_sum += result
+        return result
+
+    def _piece_by_piece(self, chain: Positions) -> np.ndarray:
+        arithmetic, factors = self.arithmetic, self.factors
+        total = np.zeros(product_shape(factors.left, factors.right), arithmetic.format.carrier)
+        unit_scales = factors.scales if self.program.unit.scale_format else None
+        for ks, row_scale, column_scale in pieces(self.program, factors, chain):
+            result = self._on_engine(ks, None, unit_scales)
+            if self.exact_sum is not None:
+                self.exact_sum += result.astype(np.float64) * row_scale * column_scale
+            scale = arithmetic.rounded(row_scale * column_scale)
+            total = arithmetic.multiply_add(scale, result, total)
+        return total
+
+    def _on_engine(
+        self, ks: Positions, promote_every: int | None, scales: BlockScales | None
+    ) -> np.ndarray:
+        program, (a, b, _, _, product_scale) = self.program, self.factors
+        result = self.engine(
+            program.unit,
+            a[..., ks],
+            b[..., ks, :],
+            program.conversion.formats,
+            program.problem.epilogue.addend if program.starts_from_c else None,
+            promote_every,
+            scales and scales.at(np.arange(a.shape[-1])[ks]),
+        )
+        return result if product_scale is None else (result * product_scale).astype(np.float32)
+
+    def _stacked(self, splits: list[Positions]) -> list[Chain]:
+        """In a small product a call costs more than its work, so chains of one length share one."""
+        program, (a, b, *_), chains = self.program, self.factors, []
+        for _, group in groupby((np.arange(len(b))[ks] for ks in splits), len):
+            ks, formats = np.stack(list(group)), program.conversion.formats
+            lefts, every = a[:, ks].swapaxes(0, 1), program.schedule.promote_every
+            chains += [
+                x.copy for x in self.engine(program.unit, lefts, b[ks], formats, None, every)
+            ]
+        return chains

@@ -1,0 +1,1 @@
+"""Matrix units: what one block of products does to an accumulator."""

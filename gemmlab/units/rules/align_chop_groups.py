@@ -1,0 +1,72 @@
+"""Rule G, of Blackwell's FP4 instructions: rule A over the exact, scaled sums of groups."""
+
+from fractions import Fraction
+from functools import reduce
+from operator import add
+
+from gemmlab.formats.records import E2M1, E4M3, E8M0
+from gemmlab.units.aligning import NO_EXPONENT, largest_exponent
+from gemmlab.units.exact import Product, compound, nonfinite_sum
+from gemmlab.units.lanes import F64, Block, Lanes, power_of_two, where
+from gemmlab.units.rule import Description, Reading, Rule, VectorForms
+from gemmlab.units.rules import align_chop
+from gemmlab.units.unit import Unit
+
+GROUP = 16  # the products that are summed exactly, and share their scales
+
+
+def _exact(unit: Unit, products: list[Product], c: float) -> float:
+    if special := nonfinite_sum(products, c):
+        return special
+    terms = []
+    for start in range(0, unit.block, GROUP):
+        values = [p.exact for p in products[start : start + GROUP]]
+        power = products[start].scale_exponent if any(values) else unit.floor_exponent
+        terms.append((sum(values, Fraction(0)), power))
+    return align_chop.add_terms(unit, terms, c)
+
+
+def _emit(unit: Unit, block: Block, narrow: bool) -> Lanes:
+    c, sums, exponents = block.accumulator(), [], []
+    for index in range(unit.block // GROUP):
+        ks = range(index * GROUP, (index + 1) * GROUP)
+        scale, power = align_chop.emit_scales(unit, block, index)
+        group_sum = c.like(0)  # of e2m1 products, so exact in float32
+        for a, b in map(block.factors, ks):
+            group_sum = a.fma(b, group_sum)
+        sums.append(group_sum.to(F64) * scale)
+        counts = (largest_exponent(block, ks) > NO_EXPONENT) & (scale > 0)
+        exponents.append(where(counts, power, NO_EXPONENT))
+    top = align_chop.emit_top(unit, reduce(Lanes.at_least, exponents), c)
+    up = power_of_two(unit.alignment_bits - top, F64)
+    total = reduce(add, ((value * up).trunc() for value in sums), up.like(0))
+    return align_chop.emit_result(unit, total, top, c, False)
+
+
+def _block_error(unit: Unit) -> float:
+    """The terms are c and the groups' sums. A group's exponent is that of its scales alone, and
+    the least product of two e2m1 codes is a quarter of that power of two."""
+    aligning = (unit.block // GROUP + 1) * 2.0**-unit.alignment_bits / E2M1.min_value**2
+    return compound([aligning, align_chop.result_error(unit)])
+
+
+RULE = Rule(
+    name="align_chop_groups",
+    letter="G",
+    hardware="matrix unit",
+    parameters=align_chop.PARAMETERS._replace(
+        block=range(GROUP, 65, GROUP), scale_format=(E8M0, E4M3)
+    ),
+    takes=lambda unit, fmt: fmt == E2M1,
+    reading=lambda fmt: Reading(),
+    exact=_exact,
+    fast=VectorForms(_emit, scale_group=GROUP),
+    block_error=_block_error,
+    probe_blocks=lambda ends: (),  # the probe passes no block scales
+    description=Description(
+        "Sum each group of 16 products exactly, and multiply by the group's two scales. Its "
+        "exponent is the sum of the scales' $e$. Run rule A with the groups as terms; a group "
+        "whose products are all zero, or one of whose scales is, counts as FLOORS.",
+        builds_on=align_chop.RULE,
+    ),
+)
