@@ -78,7 +78,7 @@ test: $(READY)-test
 	$(PYTEST) --nbval --nbval-current-env
 
 test-fast: $(READY)-test
-	$(PYTEST) -m arithmetic tests
+	$(PYTEST) $(addprefix tests/,formats exact units engines program devices ops)
 
 lint: $(READY)-lint
 	$(BIN)/ruff check .

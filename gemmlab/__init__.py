@@ -14,17 +14,17 @@ if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
     from gemmlab.analysis.bounds import bounds
     from gemmlab.analysis.compare import compare
     from gemmlab.analysis.diagnose import diagnose
-    from gemmlab.analysis.emulate.mode import emulate
+    from gemmlab.models.mode import emulate
     from gemmlab.analysis.explain import explain
     from gemmlab.analysis.families import draw
     from gemmlab.analysis.sizes import normwise
     from gemmlab.analysis.tolerance import tolerance
-    from gemmlab.backends.live_device import live_device
+    from gemmlab.backends.live.device import live_device
     from gemmlab.checkpoints.load import load_quantized
     from gemmlab.devices.registry import device, devices
     from gemmlab.files.tensors import load_tensors
     from gemmlab.formats.cast import cast
-    from gemmlab.kernels.schedule import Schedule
+    from gemmlab.program.schedule import Schedule
     from gemmlab.ops.convolution import conv2d, conv_transpose2d
     from gemmlab.ops.dequant import dequant_matmul
     from gemmlab.ops.gemm import addmm, baddbmm, dense, exact_matmul, linear, matmul, mma

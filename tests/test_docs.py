@@ -74,7 +74,7 @@ def test_shell_examples_run(script, checkout, request):
     # `make test` is this run, `make lab` never ends, and test_package.py installs the package.
     script = re.sub(r"^make (?=test|lab)", "make --dry-run ", script, flags=re.M)
     script = re.sub(r"^pip install.*", "", script, flags=re.M)
-    prelude = 'make() { command make -o .venv/.ready "$@"; }\n'
+    prelude = 'make() { command make -o pyproject.toml "$@"; }\n'
     env = os.environ | {"PATH": f"{ROOT / '.venv/bin'}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         ["bash", "-ec", prelude + script], cwd=checkout, env=env, capture_output=True, text=True

@@ -15,7 +15,7 @@ from matplotlib.image import imread
 import gemmlab as gl
 from gemmlab.report.project import copy_project, find_project, working_folder
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.xdist_group("lab")
 
 

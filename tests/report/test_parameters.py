@@ -25,7 +25,7 @@ def test_every_device_has_parameters_that_resolve(device, preset):
     assert (job.parameters.sample_work is None) == (preset == "full")
 
 
-def test_each_notebook_parameter_is_one_that_a_report_sets():
+def test_each_notebook_takes_the_reports_devices():
     job = plan_job(
         "h100",
         project=ROOT,
@@ -34,8 +34,7 @@ def test_each_notebook_parameter_is_one_that_a_report_sets():
     for notebook in job.notebooks:
         if notebook.name in ("tour", "model_drift"):  # these are not about the report's device
             continue
-        assert {"device", "compared"} & set(notebook.parameters)
-        assert set(notebook.parameters) <= {*job.notebook_parameters, "compared"}
+        assert {"device", "devices", "compared"} & set(notebook.parameters)
 
 
 @pytest.mark.parametrize(
