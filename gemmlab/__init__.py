@@ -3,6 +3,7 @@
 Names are imported on first use, so importing gemmlab neither loads torch nor compiles anything.
 """
 
+# ruff: noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,6 @@ if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
     from gemmlab.analysis.bounds import bounds
     from gemmlab.analysis.compare import compare
     from gemmlab.analysis.diagnose import diagnose
-    from gemmlab.models.mode import emulate
     from gemmlab.analysis.explain import explain
     from gemmlab.analysis.families import draw
     from gemmlab.analysis.sizes import normwise
@@ -24,13 +24,14 @@ if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
     from gemmlab.devices.registry import device, devices
     from gemmlab.files.tensors import load_tensors
     from gemmlab.formats.cast import cast
-    from gemmlab.program.schedule import Schedule
+    from gemmlab.models.mode import emulate
     from gemmlab.ops.convolution import conv2d, conv_transpose2d
     from gemmlab.ops.dequant import dequant_matmul
     from gemmlab.ops.gemm import addmm, baddbmm, dense, exact_matmul, linear, matmul, mma
     from gemmlab.ops.gradients import linear_grad
     from gemmlab.ops.result import Result
     from gemmlab.ops.scaled import scaled_mm
+    from gemmlab.program.schedule import Schedule
     from gemmlab.quant.fnuz import to_fnuz
     from gemmlab.quant.packing import pack, unpack
     from gemmlab.quant.quantize import quantize
@@ -81,52 +82,9 @@ _HOMES = {
     "unpack": "quant.packing",
 }
 _MODULES = ("mobile", "notebook", "plots", "studies")
+_ERRORS = ("GemmlabError", "InputError", "NotModelledError", "RefusedError", "ReportError")
 
-__all__ = [
-    "GemmlabError",
-    "InputError",
-    "NotModelledError",
-    "Quantized",
-    "RefusedError",
-    "ReportError",
-    "Result",
-    "Schedule",
-    "addmm",
-    "baddbmm",
-    "bounds",
-    "cast",
-    "compare",
-    "conv2d",
-    "conv_transpose2d",
-    "dense",
-    "dequant_matmul",
-    "device",
-    "devices",
-    "diagnose",
-    "draw",
-    "emulate",
-    "exact_matmul",
-    "explain",
-    "linear",
-    "linear_grad",
-    "live_device",
-    "load_quantized",
-    "load_tensors",
-    "matmul",
-    "mma",
-    "mobile",
-    "normwise",
-    "notebook",
-    "pack",
-    "plots",
-    "quantize",
-    "scaled_mm",
-    "studies",
-    "sweep",
-    "to_fnuz",
-    "tolerance",
-    "unpack",
-]
+__all__ = sorted([*_HOMES, *_MODULES, *_ERRORS])
 
 completion.offer_names([__name__, *(f"{__name__}.{name}" for name in _MODULES)])
 

@@ -5,6 +5,7 @@ learn its type, and so would wait for torch to load.
 """
 
 import ast
+import sys
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -44,7 +45,9 @@ def _kind(name: str) -> str:
 
 
 def _exported(module: str) -> list[str]:
-    """A module's `__all__`, read from its source."""
+    """A module's `__all__`, read from its source unless it is loaded."""
+    if module in sys.modules:
+        return sys.modules[module].__all__
     spec: Any = find_spec(module)
     for statement in ast.parse(spec.loader.get_source(module)).body:
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "__all__":

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from gemmlab.compiling import uninterrupted
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -48,6 +50,13 @@ class Answer(ABC):
         )
         lines = (f"<p>{html.escape(line)}</p>" for line in self.summary.splitlines())
         return "".join([*lines, *tables])
+
+    @staticmethod
+    def _dots(table: pd.DataFrame, **options: Any) -> "Figure":
+        with uninterrupted():  # matplotlib is slow to load, so it waits for the first plot
+            from gemmlab.plots import dots
+
+        return dots(table, **options)
 
     def _shown(self) -> list[pd.DataFrame]:
         return [

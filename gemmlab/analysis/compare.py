@@ -12,7 +12,6 @@ import pandas as pd
 from gemmlab.analysis.answers import Answer, percent
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import Devices, by_label, evidence_columns
-from gemmlab.compiling import uninterrupted
 from gemmlab.errors import InputError, NotModelledError, RefusedError, warn
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import default_tolerance, same_values, tolerance_used
@@ -47,13 +46,10 @@ class Comparison(Answer):
 
     def plot(self) -> "Figure":
         """Each device's normwise error: in all, and after the operands' cast."""
-        with uninterrupted():
-            from gemmlab.plots import dots
-
         names = {"normwise": "against the operands as given", "after_cast": "as stored"}
         table = self.table.rename(columns={"device": "where", **names})
         errors = table.melt("where", list(names.values()), "error", "normwise")
-        return dots(errors, x="normwise", row="where", colour="error")
+        return self._dots(errors, x="normwise", row="where", colour="error")
 
     def _parts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("table", "pairs", "not_run", "atol", "rtol")}
@@ -111,7 +107,7 @@ def compare(
             | evidence_columns(results[name].plan)
         )
 
-    limits = default_tolerance(ideal.output.name)
+    limits = default_tolerance(ideal.problem.output.name)
     if atol is not None:
         limits = read_scalar(atol, "atol"), read_scalar(rtol, "rtol")
     if min(limits) < 0:

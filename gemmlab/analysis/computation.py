@@ -134,7 +134,7 @@ class Computation:
         problem = self.problem(registry.device("ieee"))
         scaling = problem.scaling if isinstance(problem, Scaled) else None
         if scaling and self.recipe is None:
-            return ProductReference(problem, self.kind)
+            return ProductReference(problem)
         a = _exact(self.a, "a")
         a = a.reshape(problem.left.shape) if scaling else a
         lowered = lower(a, _exact(self.b, "b"), linear=self.is_linear)
@@ -147,7 +147,7 @@ class Computation:
         plain = problem.as_gemm(left=left, right=right).with_epilogue(
             addend=addend, alpha=epilogue.alpha * factor, beta=epilogue.beta * factor
         )
-        return ProductReference(plain, self.kind)
+        return ProductReference(plain)
 
     def _dequantising(self, device: AnyDevice, options: dict[str, Any]) -> Problem:
         weight = self.b

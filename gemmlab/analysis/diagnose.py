@@ -16,7 +16,6 @@ from gemmlab.analysis.candidates import Family, families
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import Devices, as_devices
 from gemmlab.analysis.sampling import COLUMNS_AT_ONCE, read_work, sample_size
-from gemmlab.compiling import uninterrupted
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.devices.registry import packaged_devices
@@ -56,9 +55,6 @@ class Diagnosis(Answer):
 
     def plot(self) -> "Figure":
         """The share of outputs that each of the leading causes reproduces."""
-        with uninterrupted():
-            from gemmlab.plots import dots
-
         rows = self._grouped()
         rows = rows.assign(
             cause=[
@@ -66,7 +62,7 @@ class Diagnosis(Answer):
                 for row in rows.itertuples()
             ]
         )
-        return dots(rows, x="matching_share", row="cause", log=False, marks=[1])
+        return self._dots(rows, x="matching_share", row="cause", log=False, marks=[1])
 
     def _parts(self) -> dict[str, Any]:
         return {"verdict": self.verdict, "table": self.table}

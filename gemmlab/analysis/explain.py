@@ -13,7 +13,6 @@ from gemmlab.analysis.answers import Answer
 from gemmlab.analysis.blocks import block_by_block
 from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import evidence_columns, label
-from gemmlab.compiling import uninterrupted
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.evidence import ASSUMED, weakest
@@ -47,10 +46,7 @@ class Explanation(Answer):
 
     def plot(self) -> "Figure":
         """Each stage's normwise error. A stage without a dot is exact."""
-        with uninterrupted():
-            from gemmlab.plots import dots
-
-        return dots(self.table, x="normwise", row="stage")
+        return self._dots(self.table, x="normwise", row="stage")
 
     def _parts(self) -> dict[str, Any]:
         return {"table": self.table, "element": self.element, "chain": self.chain}

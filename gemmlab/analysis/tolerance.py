@@ -22,7 +22,6 @@ from gemmlab.analysis.rows import (
 )
 from gemmlab.analysis.tails import Tail
 from gemmlab.analysis.trials import Draw, Output, Problems, Source
-from gemmlab.compiling import uninterrupted
 from gemmlab.errors import InputError, warn
 from gemmlab.formats.records import Format
 from gemmlab.formats.rounding import spacing_at
@@ -73,12 +72,9 @@ class Tolerance(Answer):
 
     def plot(self) -> "Figure":
         """The share of the tolerance that the devices and the bugs use. Past the line, it fails."""
-        with uninterrupted():
-            from gemmlab.plots import dots
-
         right = self.table.assign(name=self.table.device, kernel="correct").drop(columns="device")
         wrong = self.bugs.assign(name=self.bugs.bug, kernel="with a planted bug")
-        return dots(
+        return self._dots(
             pd.concat([right, wrong]), x="tolerance_used", row="name", colour="kernel", marks=[1]
         )
 

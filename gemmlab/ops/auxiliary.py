@@ -11,7 +11,6 @@ from gemmlab.backends.choice import AnyDevice, backend_of
 from gemmlab.backends.live.backend import call_torch
 from gemmlab.exact.matmul import exact_gemm
 from gemmlab.formats.off_thread import on_fresh_thread, to_float64
-from gemmlab.formats.records import Format
 from gemmlab.limits import require_room
 from gemmlab.ops.batch_norm import Statistics
 from gemmlab.ops.lowering import Graph
@@ -26,14 +25,6 @@ class AuxiliaryReference:
 
     operation: Auxiliary
     is_exact = False
-
-    @property
-    def operator(self) -> str:
-        return self.operation.name
-
-    @property
-    def output(self) -> Format:
-        return self.operation.output
 
     def values(self, minus: np.ndarray | None = None) -> np.ndarray:
         return self._apply(self.operation.arrays)
@@ -68,7 +59,7 @@ def solve_auxiliary(operation: Auxiliary, device: AnyDevice) -> Result:
     inputs = [graph.operand(name, operand) for name, operand in operation.operands.items()]
     graph.kernel(operation.name, inputs, operation.shape, operation.output.name, **operation.attrs)
     outcome.plan["lowering"] = graph.stage(outcome.plan["unit"]["evidence"], operations(operation))
-    return Result(AuxiliaryReference(operation), device, outcome)
+    return Result(operation.name, AuxiliaryReference(operation), device, outcome)
 
 
 def auxiliary_output(operation: Auxiliary, device: AnyDevice) -> Operand:

@@ -11,7 +11,7 @@ from gemmlab.backends.backend import Outcome
 from gemmlab.backends.choice import AnyDevice
 from gemmlab.errors import InputError, RefusedError, warn
 from gemmlab.formats.off_thread import to_float64
-from gemmlab.formats.records import Format, storage_format
+from gemmlab.formats.records import storage_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import to_tensor
 from gemmlab.limits import require_room
@@ -99,12 +99,7 @@ class NormalisedReference:
     convolution: Convolution
     statistics: Statistics
     shape: tuple[int, ...]
-    operator = "conv2d"
     is_exact = False
-
-    @property
-    def output(self) -> Format:
-        return self.convolution.output
 
     def values(self, minus: np.ndarray | None = None) -> np.ndarray:
         plain = ProductReference(self.convolution.with_epilogue(activation=None)).values()
@@ -167,8 +162,8 @@ def _convolve(
     if not is_batched:
         outcome, shape = outcome._replace(values=outcome.values[0]), shape[1:]
     if statistics:
-        return Result(NormalisedReference(problem, statistics, shape), target, outcome)
-    return Result(ProductReference(replace(problem, shape=shape), name), target, outcome)
+        return Result(name, NormalisedReference(problem, statistics, shape), target, outcome)
+    return Result(name, ProductReference(replace(problem, shape=shape)), target, outcome)
 
 
 def _run(

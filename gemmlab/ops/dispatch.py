@@ -45,7 +45,7 @@ def solve(
     operations = _work(problem) * (1 if isinstance(problem, Sum) else 2)
     evidence = outcome.plan["epilogue"]["evidence"]
     outcome.plan["lowering"] = graph.stage(evidence, operations, problem.gemms())
-    return Result(ProductReference(problem, name), device, outcome)
+    return Result(name, ProductReference(problem), device, outcome)
 
 
 def run(problem: Problem, device: AnyDevice) -> Outcome:

@@ -8,17 +8,10 @@ import numpy as np
 from gemmlab.activations import activate
 from gemmlab.batches import product_shape
 from gemmlab.exact.matmul import exact_gemm
-from gemmlab.formats.records import Format
 from gemmlab.program.problem import Arrays, Problem
 
 
 class Reference(Protocol):
-    @property
-    def operator(self) -> str: ...
-
-    @property
-    def output(self) -> Format: ...
-
     @property
     def is_exact(self) -> bool:
         """Whether the values are rounded only once, and so can take `minus`."""
@@ -33,11 +26,6 @@ class Reference(Protocol):
 @dataclass(frozen=True)
 class ProductReference:
     problem: Problem
-    operator: str = ""
-
-    @property
-    def output(self) -> Format:
-        return self.problem.output
 
     @property
     def is_exact(self) -> bool:

@@ -15,6 +15,7 @@ from gemmlab.backends.choice import AnyDevice, backend_of
 from gemmlab.errors import InputError
 from gemmlab.evidence import Plan, weakest
 from gemmlab.formats.off_thread import to_float64
+from gemmlab.formats.records import get_format
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
@@ -53,13 +54,15 @@ class Result:
     "description". `amax` is a scaled product's largest magnitude, obtained as the epilogue says.
     """
 
-    def __init__(self, exact: Reference, device: AnyDevice, outcome: Outcome) -> None:
+    def __init__(
+        self, operator: str, exact: Reference, device: AnyDevice, outcome: Outcome
+    ) -> None:
         self.values: torch.Tensor = outcome.values
         self.plan: Plan = outcome.plan
         self.amax: torch.Tensor | None = outcome.amax
         self.device = device
         self._before_result_scale = outcome.before_result_scale
-        self._exact = exact
+        self._operator, self._exact, self._format = operator, exact, get_format(self.values.dtype)
         for runs in _WATCHERS.get():
             runs.append(Run(device, self.plan))
 
@@ -94,7 +97,7 @@ class Result:
         require_room("measuring these errors", 90 * self.values.numel(), 0)
         values = self._float64() if output is None else self._read_output(output)
         return summarise(
-            values, self.reference.numpy(), self._error(values), self._scale, self._exact.output
+            values, self.reference.numpy(), self._error(values), self._scale, self._format
         )
 
     def stages(self) -> dict[str, torch.Tensor]:
@@ -111,7 +114,7 @@ class Result:
         require_room("these stages", 120 * self.values.numel(), 0)
         exact, after = self._exact, {}
         # float64 has no wider type to hold its stages.
-        if isinstance(exact, ProductReference) and exact.output.bits < 64:
+        if isinstance(exact, ProductReference) and self._format.bits < 64:
             after = backend_of(self.device).record_stages(exact.problem)
         if not after:
             return {UNSEEN: torch.as_tensor(self._error())}
@@ -132,7 +135,7 @@ class Result:
 
     def ulps(self) -> torch.Tensor:
         """Each element's signed error, in units in the last place of the output type."""
-        ulps = ulp_errors(self._error(), self.reference.numpy(), self._exact.output)
+        ulps = ulp_errors(self._error(), self.reference.numpy(), self._format)
         return torch.as_tensor(ulps)
 
     def __repr__(self) -> str:
@@ -146,9 +149,9 @@ class Result:
         )
 
     def _headline(self) -> str:
-        exact, how = self._exact, "measured on" if self.device.is_live else "emulated as"
+        how = "measured on" if self.device.is_live else "emulated as"
         shape = tuple(self.values.shape)
-        return f"{exact.operator} {how} {self.device.title}: {shape} {exact.output.name}"
+        return f"{self._operator} {how} {self.device.title}: {shape} {self._format.name}"
 
     def _plan_rows(self) -> list[tuple[str, ...]]:
         return [
@@ -170,7 +173,7 @@ class Result:
     def _error(self, values: np.ndarray | None = None) -> np.ndarray:
         require_subnormals()
         values = self._float64() if values is None else values
-        if self._exact.output.bits == 64 and self._exact.is_exact:
+        if self._format.bits == 64 and self._exact.is_exact:
             # The rounded reference is too coarse to subtract.
             return np.asarray(-self._exact.values(minus=values))
         with np.errstate(invalid="ignore"):

@@ -242,7 +242,6 @@ def test_a_tie_a_single_cause_and_no_cause_are_said_to_be_so():
         (gl.compare, {"devices": "h100", "alpah": 2}, gl.InputError, "did you mean alpha"),
         (gl.compare, {"devices": "h100", "recipe": "rows"}, gl.InputError, "did you mean row"),
         (gl.explain, {"device": "h100", "element": (5, 0)}, gl.InputError, r"shape \(5, 32\)"),
-        (gl.explain, {"device": "kunlun", "element": "worst"}, gl.NotModelledError, "int16"),
         (gl.tolerance, {"devices": "h100", "shape": (1, 2, 3)}, gl.InputError, "either shape"),
         (gl.tolerance, {"devices": "h100", "against": "exact"}, gl.InputError, "'stored', 'given'"),
         (

@@ -79,7 +79,9 @@ def test_a_profile_is_silent_only_where_torch_gives_the_same_result(live, name):
         ):
             options = {"use_fast_accum": fast, "out_dtype": output, "bias": bias}
             try:
-                emulated = gl.scaled_mm(*operands, device=name, **options).values
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "use_fast_accum is not used")
+                    emulated = gl.scaled_mm(*operands, device=name, **options).values
             except (gl.RefusedError, RuntimeWarning):
                 emulated = None
             try:
