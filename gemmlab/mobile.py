@@ -41,37 +41,141 @@ __all__ = [
 
 
 def add(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """a + b, broadcast."""
+    """a + b, broadcast.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("add", a, b, device, dtype)
 
 
 def subtract(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """a - b, broadcast."""
+    """a - b, broadcast.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("subtract", a, b, device, dtype)
 
 
 def multiply(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """a · b, element by element."""
+    """a · b, element by element.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("multiply", a, b, device, dtype)
 
 
 def divide(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """a / b. The emulation rounds it correctly, which a chip's fast division may not."""
+    """a / b. The emulation rounds it correctly, which a chip's fast division may not.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("divide", a, b, device, dtype)
 
 
 def minimum(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """The lesser of a and b, or NaN if either is."""
+    """The lesser of a and b, or NaN if either is.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("minimum", a, b, device, dtype)
 
 
 def maximum(a: object, b: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """The greater of a and b, or NaN if either is."""
+    """The greater of a and b, or NaN if either is.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or number
+        Their shapes broadcast. A list or a number takes the other's type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _binary("maximum", a, b, device, dtype)
 
 
 def relu(x: object, *, device: DeviceLike, dtype: object = None) -> Result:
-    """x where it is above zero or NaN, else zero."""
+    """x where it is above zero or NaN, else zero.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     operand = _read(x, "x", dtype)
     return solve_auxiliary(Auxiliary("relu", {"x": operand}, operand.values.shape), resolve(device))
 
@@ -87,7 +191,28 @@ def batch_norm(
     eps: float = 1e-5,
     dtype: object = None,
 ) -> Result:
-    """(x - mean) / sqrt(var + eps) · gamma + beta, with the channels on x's second axis."""
+    """(x - mean) / sqrt(var + eps) · gamma + beta, with stored statistics.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (batch, channels, ...).
+    mean, var : tensor, array or list
+        One value for each channel, in x's type or in float32.
+    gamma, beta : tensor, array or list, optional
+        Likewise. They default to 1 and 0.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    eps : float
+        Added to the variance. It cannot be negative.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In x's type.
+    """
     operand = _read(x, "x", dtype)
     if operand.values.ndim < 2:
         raise InputError(
@@ -107,7 +232,26 @@ def max_pool2d(
     padding: object = 0,
     dtype: object = None,
 ) -> Result:
-    """Each window's largest value. `stride` defaults to the window; partial windows are dropped."""
+    """Each window's largest value. Partial windows are dropped.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (batch, channels, H, W) or (channels, H, W).
+    kernel_size, stride : int or (height, width)
+        The window, and the distance between two windows, which by default is the window's size.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    padding : int or (height, width)
+        On both sides, and at most half of the window.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _pool("max_pool2d", x, kernel_size, stride, padding, device, dtype)
 
 
@@ -121,7 +265,28 @@ def avg_pool2d(
     count_include_pad: bool = False,
     dtype: object = None,
 ) -> Result:
-    """Each window's sum, row by row, over its count. As in TVM, padding is not counted."""
+    """Each window's sum, row by row, over its count. Partial windows are dropped.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (batch, channels, H, W) or (channels, H, W).
+    kernel_size, stride : int or (height, width)
+        The window, and the distance between two windows, which by default is the window's size.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    padding : int or (height, width)
+        On both sides, and at most half of the window.
+    count_include_pad : bool
+        Count the padding's zeros, as torch does by default. TVM does not.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     counted = read_flag(count_include_pad, "count_include_pad")
     return _pool(
         "avg_pool2d", x, kernel_size, stride, padding, device, dtype, count_include_pad=counted
@@ -131,19 +296,69 @@ def avg_pool2d(
 def global_max_pool(
     x: object, *, device: DeviceLike, keepdims: bool = True, dtype: object = None
 ) -> Result:
-    """The largest value over the height and the width."""
+    """The largest value over the height and the width.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (batch, channels, H, W) or (channels, H, W).
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    keepdims : bool
+        Keep the height and the width as axes of size 1.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _global_pool("global_max_pool", x, keepdims, device, dtype)
 
 
 def global_avg_pool(
     x: object, *, device: DeviceLike, keepdims: bool = True, dtype: object = None
 ) -> Result:
-    """The mean over the height and the width, summed row by row."""
+    """The mean over the height and the width, summed row by row.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (batch, channels, H, W) or (channels, H, W).
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    keepdims : bool
+        Keep the height and the width as axes of size 1.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     return _global_pool("global_avg_pool", x, keepdims, device, dtype)
 
 
 def reshape(x: object, shape: Sequence[int], *, device: DeviceLike, dtype: object = None) -> Result:
-    """The same values in another shape, in which one size may be -1."""
+    """The same values in another shape.
+
+    Parameters
+    ----------
+    x : tensor, array or list
+    shape : list of int
+        One size may be -1, for whatever fits.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype : {"float32", "bfloat16", "float16"}, optional
+        Cast the operands first. By default they keep their type.
+
+    Returns
+    -------
+    Result
+        In the operands' type.
+    """
     operand = _read(x, "x", dtype)
     sizes: list[Any] = list(shape) if isinstance(shape, list | tuple) else [shape]
     try:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import gemmlab as gl
+from gemmlab.analysis.answers import Answer
 from gemmlab.report.job import plan_job
 
 from projects import write_notebook
@@ -100,3 +101,28 @@ def test_the_reference_lists_every_public_name():
         member = getattr(gl, name)
         for public in member.__all__ if inspect.ismodule(member) else [name]:
             assert re.search(rf"`{public}[`(]", text), public
+
+
+def public_functions():
+    """Each function, method and constructor that a user calls."""
+    modules = [gl, gl.mobile, gl.notebook, gl.plots, gl.studies]
+    members = [getattr(module, name) for module in modules for name in module.__all__]
+    for kind in [gl.Result, gl.Quantized, *Answer.__subclasses__()]:
+        members += [member for name, member in inspect.getmembers(kind) if name[0] != "_"]
+    return [*dict.fromkeys(filter(inspect.isfunction, members)), gl.Schedule]
+
+
+def entries(function, title):
+    """The entries' first lines, in one section of a docstring in the NumPy style."""
+    _, *parts = re.split(r"^(\w+)\n-+\n", inspect.getdoc(function), flags=re.M)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    return re.findall(r"^\S.*", sections.get(title, ""), re.M)
+
+
+@pytest.mark.parametrize("function", public_functions(), ids=lambda function: function.__qualname__)
+def test_public_functions_document_their_arguments_and_result(function):
+    signature = inspect.signature(function)
+    groups = (entry.partition(" : ")[0] for entry in entries(function, "Parameters"))
+    documented = [name.lstrip("*") for group in groups for name in group.split(", ")]
+    assert sorted(documented) == sorted(signature.parameters.keys() - {"self"})
+    assert bool(entries(function, "Returns")) == (signature.return_annotation is not None)

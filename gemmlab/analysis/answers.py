@@ -31,7 +31,13 @@ class Answer(ABC):
         """The tables and values, by their names as attributes."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything as JSON-ready data. A NaN is None, and an infinity is "inf" or "-inf"."""
+        """The summary, the tables and the values as JSON-ready data.
+
+        Returns
+        -------
+        dict
+            A table is a list of rows. A NaN is None, and an infinity is "inf" or "-inf".
+        """
         return _plain({"summary": self.summary, **self._parts()})
 
     def __repr__(self) -> str:

@@ -45,7 +45,12 @@ class Comparison(Answer):
     rtol: float
 
     def plot(self) -> "Figure":
-        """Each device's normwise error: in all, and after the operands' cast."""
+        """Each device's normwise error: in all, and after the operands' cast.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         names = {"normwise": "against the operands as given", "after_cast": "as stored"}
         table = self.table.rename(columns={"device": "where", **names})
         errors = table.melt("where", list(names.values()), "error", "normwise")
@@ -67,13 +72,30 @@ def compare(
 ) -> Comparison:
     """Run one computation on several devices, emulated or live, and compare the outputs.
 
-    `op` is "matmul", "addmm", "baddbmm", "linear", "scaled_mm" or "dequant_matmul", and `options`
-    are its keywords. With `recipe=`, each device first quantises a and b into its own FP8 format.
-
     Errors are against the exact result of a and b as given; `after_cast` is the normwise error
-    against what the device stored. A pair is checked as `torch.testing.assert_close(actual,
-    expected)` would, with torch's tolerances for the output type unless `atol` and `rtol` are
-    given.
+    against what the device stored.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or Quantized
+        The operator's two operands.
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    op : str or function, optional
+        "matmul", "addmm", "baddbmm", "linear", "scaled_mm" or "dequant_matmul", or that function.
+        By default it is "matmul", unless the operands or the options imply another.
+    atol, rtol : float, optional
+        Each pair of devices is checked as `torch.testing.assert_close` would with these. Give both
+        or neither: the defaults are torch's for the output type.
+    **options
+        The operator's keywords. With `recipe=`, such as "tensor", "row", "mxfp8" or "int4", each
+        device first quantises the operands for itself, FP8 into its own format.
+
+    Returns
+    -------
+    Comparison
+        `table` has each device's errors, `pairs` each pair's agreement, `results` the Results, and
+        `not_run` the reason for each device that could not run.
     """
     if (atol is None) != (rtol is None):
         raise InputError("give both atol and rtol, or neither")

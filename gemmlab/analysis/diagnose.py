@@ -54,7 +54,12 @@ class Diagnosis(Answer):
     table: pd.DataFrame
 
     def plot(self) -> "Figure":
-        """The share of outputs that each of the leading causes reproduces."""
+        """The share of outputs that each of the leading causes reproduces.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         rows = self._grouped()
         rows = rows.assign(
             cause=[
@@ -97,10 +102,27 @@ def diagnose(
 ) -> Diagnosis:
     """Rank the devices, settings, schedules and known mistakes by how well they reproduce `output`.
 
-    `op` and `options` are `compare`'s, and say what was meant to run; settings that they leave
-    open, such as TF32 and fast accumulation, are tried both ways. `devices` defaults to every
-    profile. Each candidate is tried on the most informative outputs, and those that match go on to
-    more, until all are checked or `sample_work` multiply-adds are spent.
+    Each candidate is tried on the most informative outputs, and those that match go on to more.
+
+    Parameters
+    ----------
+    a, b : tensor, array, list or Quantized
+        The operator's two operands.
+    output : tensor, array or list
+        What was seen, in the product's shape and, if possible, in the type that it had.
+    devices : device or list of devices, optional
+        The emulated devices to try. By default every packaged profile.
+    sample_work : float or None
+        The multiply-adds to spend on checking more outputs. None checks them all.
+    op, **options
+        What was meant to run, as for `compare`. Settings that they leave open, such as TF32 and
+        fast accumulation, are tried both ways.
+
+    Returns
+    -------
+    Diagnosis
+        `table` ranks the causes, and `verdict` is "explained", "tie", "approximate" or
+        "unexplained".
     """
     targets = list(packaged_devices().values()) if devices is None else as_devices(devices)
     emulated = [device for device in targets if isinstance(device, Device)]

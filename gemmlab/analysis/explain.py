@@ -45,7 +45,12 @@ class Explanation(Answer):
     chain: pd.DataFrame | None
 
     def plot(self) -> "Figure":
-        """Each stage's normwise error. A stage without a dot is exact."""
+        """Each stage's normwise error. A stage without a dot is exact.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         return self._dots(self.table, x="normwise", row="stage")
 
     def _parts(self) -> dict[str, Any]:
@@ -61,14 +66,29 @@ def explain(
     element: tuple[int, ...] | int | str | None = None,
     **options: Any,
 ) -> Explanation:
-    """Share the error of a computation out among its stages. `op` and `options` are `compare`'s.
+    """Share the error of a computation out among its stages.
 
     The stages are "operands" (scaling, the cast and the library's conversions), "unit" (all the
     chains, if their results were added exactly), "schedule" (adding them), "epilogue" and "output
     rounding". Their signed errors add up to the total, against the exact result of a and b as
     given. On a live device, and in float64, all that follows the cast is one stage, "device".
 
-    `element` is an output's index, or "worst", to follow block by block.
+    Parameters
+    ----------
+    a, b : tensor, array, list or Quantized
+        The operator's two operands.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    element : int, tuple of int or "worst", optional
+        The index of an output to follow block by block, on an emulated device.
+    op, **options
+        The operator and its keywords, as for `compare`.
+
+    Returns
+    -------
+    Explanation
+        `table` sizes each stage's error, `errors` holds it for every output, and `chain` has the
+        blocks of `element`.
     """
     target, computation = resolve(device), Computation.of(a, b, op, options)
     computation.name_unused()

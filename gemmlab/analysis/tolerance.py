@@ -71,7 +71,12 @@ class Tolerance(Answer):
     bugs: pd.DataFrame
 
     def plot(self) -> "Figure":
-        """The share of the tolerance that the devices and the bugs use. Past the line, it fails."""
+        """The share of the tolerance that the devices and the bugs use. Past the line, it fails.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         right = self.table.assign(name=self.table.device, kernel="correct").drop(columns="device")
         wrong = self.bugs.assign(name=self.bugs.bug, kernel="with a planted bug")
         return self._dots(
@@ -106,18 +111,36 @@ def tolerance(
 ) -> Tolerance:
     """The tolerance with which `assert_close` passes on all these devices, for 99% of seeds.
 
-    Give a `shape` (M, K, N) and `inputs`: a family's name, or a function of a NumPy generator and
-    a shape that draws rows of length K. Or give your own a and b, which each seed shuffles along K.
-    `op` and `options` are `compare`'s.
+    Parameters
+    ----------
+    a, b : tensor, array, list or Quantized, optional
+        Your own operands, which each seed shuffles along K. Give these or `shape`.
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    shape : (M, K, N), optional
+        Of operands to draw for each seed.
+    inputs : str or function
+        With `shape`: a family of `gl.draw`, or a function of a NumPy generator and a shape that
+        draws rows of length K.
+    against : "stored", "given" or device
+        The expected value: the exact product of the operands as stored or as given, rounded to the
+        output type or not; or the output of a device.
+    schedules : list of schedules, optional
+        Emulated devices run under each. By default they are one chain, and some splits with partial
+        sums in the accumulator's type.
+    seeds : int
+        How many seeds to fit to, from 5 up. The tolerance is checked on as many others.
+    sample_work : float or None
+        The most multiply-adds for one seed; the errors' tail is extrapolated to the whole output.
+        With None, or with a live device, nothing is sampled.
+    op, **options
+        The operator and its keywords, as for `compare`.
 
-    The expected value is, by `against`: the exact product of the operands as "stored" or as
-    "given", rounded to the output type or not; or the output of a device. Emulated devices run
-    under each of `schedules`: by default one chain and some splits with partial sums in the
-    accumulator's type.
-
-    It is fitted to `seeds` seeds and checked on as many others. A seed computes up to `sample_work`
-    multiply-adds, and the tail of the errors is extrapolated to the whole output. With a live
-    device nothing is sampled.
+    Returns
+    -------
+    Tolerance
+        `atol` and `rtol`, the `line` to paste, its `failure_rate` on fresh seeds, and the planted
+        `bugs` that it catches.
     """
     if np.size(seeds) != 1:
         raise InputError(f"seeds is how many seeds to fit to, from 5 up, not {seeds!r}")

@@ -20,12 +20,27 @@ def load_quantized(
     gptq_version: int | None = None,
     wrap_zeros: bool | None = None,
 ) -> Quantized:
-    """One layer's int4 or int8 weight, of shape (out, in). No other layer's data is read.
+    """One layer's weight from a quantised checkpoint. No other layer's data is read.
 
-    `path` is a GPTQ, AWQ or compressed-tensors folder with its configuration, or a .gguf file.
-    `layer` is a full name, or an ending that only one layer has. `gptq_version` and `wrap_zeros`
-    settle what a GPTQ checkpoint leaves open; the error says when they are needed. A warning
-    names the layer's other tensors, such as a bias, which are not loaded.
+    A warning names the layer's other tensors, such as a bias, which are not loaded.
+
+    Parameters
+    ----------
+    path : str or path
+        A GPTQ, AWQ or compressed-tensors folder with its configuration, one of its .safetensors
+        files, or a .gguf file.
+    layer : str
+        A full name, or an ending that only one layer has.
+    gptq_version : {1, 2}, optional
+        By default the configuration tells. The error says when it does not.
+    wrap_zeros : bool, optional
+        For GPTQ version 1, whose stored zero points are one too low: whether the largest means 0
+        (True) or 2**bits (False). It is needed only if that value occurs.
+
+    Returns
+    -------
+    Quantized
+        int4 or int8, of the shape (out, in).
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must be a folder or a .gguf file, not {path!r}")

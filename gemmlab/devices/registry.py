@@ -21,9 +21,18 @@ PROFILES = Path(__file__).with_name("profiles")
 
 
 def device(name: str | os.PathLike[str] | Device) -> Device:
-    """The emulated device with this name or alias, or the one that a profile file describes.
+    """An emulated device.
 
-    Whatever a profile of your own claims, its results are labelled assumed.
+    Parameters
+    ----------
+    name : str, path or device
+        A name or an alias in `gl.devices()`, or a profile's .yaml file. Whatever a profile of your
+        own claims, its results are labelled assumed.
+
+    Returns
+    -------
+    Device
+        It has `name`, `title`, `formats`, `recipes`, `modes` and `profile`.
     """
     if isinstance(name, Device):
         return name
@@ -99,7 +108,13 @@ def _packaged(name: str) -> Device:
 
 
 def devices() -> "pd.DataFrame":
-    """The packaged profiles, with their formats and the evidence for each format's unit."""
+    """The packaged profiles, with their formats and the evidence for each format's unit.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each: `profile`, `title`, `architecture`, `formats`, `evidence` and `aliases`.
+    """
     import pandas as pd
 
     return pd.DataFrame(

@@ -23,11 +23,21 @@ _NAME_THEM = "Commands and gl.studies.load_layer read only the tensors that they
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """The named CPU tensors in a .safetensors, .npz, .npy, .pt or .bin file.
+    """The tensors in a file. Pickled objects are never loaded.
 
-    A file with one unnamed array gives it the file's stem as its name. Nested containers in a .pt
-    file give dotted names. Items that are not tensors are left out, with a warning. Pickled
-    objects are never loaded. The tensors stay as they are if the file changes afterwards.
+    Items that are not tensors are left out, with a warning. The tensors stay as they are if the
+    file changes afterwards.
+
+    Parameters
+    ----------
+    path : str or path
+        A .safetensors, .npz, .npy, .pt, .pth, .bin or .ckpt file.
+
+    Returns
+    -------
+    dict
+        CPU tensors by name. One unnamed array takes the file's stem, and nested containers give
+        dotted names.
     """
     with open_tensors(path) as entries:
         require_room(f"loading {path}", Path(path).expanduser().stat().st_size, 0, _NAME_THEM)

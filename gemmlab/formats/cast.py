@@ -19,16 +19,28 @@ def cast(
     overflow: str = "nonfinite",
     seed: int | None = None,
 ) -> torch.Tensor:
-    """Round `x` once to a format, and return a CPU tensor (float32 for tf32, FP6 and FP4).
-
-    `rounding` is "nearest_even", "toward_zero" or "stochastic", which needs a `seed`.
-
-    With `overflow="nonfinite"` a value that rounds past the range becomes infinity, or NaN in a
-    format without infinities; FP6 and FP4 have neither and saturate. Rounding toward zero never
-    takes a finite value past the range. With `overflow="saturate"` such values, and infinities,
-    become the largest finite value of their sign.
+    """Round values once to a format.
 
     e8m0 has no zero and no sign: zero and negative values become NaN, and ties round up.
+
+    Parameters
+    ----------
+    x : tensor, array, list or number
+    dtype : format
+        A name such as "bf16", "tf32" or "e4m3", or a torch or NumPy type.
+    rounding : {"nearest_even", "toward_zero", "stochastic"}
+        Rounding toward zero never takes a finite value past the range.
+    overflow : {"nonfinite", "saturate"}
+        With "nonfinite" a value that rounds past the range becomes infinity, or NaN in a format
+        without infinities; FP6 and FP4 have neither and saturate. With "saturate" such values, and
+        infinities, become the largest finite value of their sign.
+    seed : int, optional
+        From 0 up. Stochastic rounding needs it, and no other takes it.
+
+    Returns
+    -------
+    torch.Tensor
+        On the CPU, in that format, or in float32 for tf32, FP6 and FP4.
     """
     fmt = get_format(dtype)
     rounding = choose("rounding", rounding, ROUNDINGS)

@@ -264,7 +264,19 @@ def emulate(device: DeviceLike, *, log: bool = False, schedule: ScheduleLike = N
     While any block is open, torch.compile runs eagerly, and oneDNN and the transformer's fast path
     are off, in all threads.
 
-    With `log`, every product's errors are kept, at several times the cost.
+    Parameters
+    ----------
+    device : str, path or device
+        An emulated one: a name in `gl.devices()`, or a profile's file.
+    log : bool
+        Keep every product's errors, at several times the cost.
+    schedule : Schedule, dict or str, optional
+        For every product, as for `matmul`.
+
+    Returns
+    -------
+    Emulation
+        The context manager. It has the count `products`, and the tables `not_emulated` and `log`.
     """
     target = resolve(device)
     if not isinstance(target, Device):

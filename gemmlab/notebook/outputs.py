@@ -28,17 +28,37 @@ Column = str | tuple[str, Callable[[Any], str]]
 
 
 def finding(markdown: str) -> None:
-    """The notebook's answer. It opens the chapter, and is repeated in the report's summary."""
+    """The notebook's answer. It opens the chapter, and is repeated in the report's summary.
+
+    Parameters
+    ----------
+    markdown : str
+        A few sentences, whose numbers the notebook computes.
+    """
     _show("finding", {"text/markdown": f"**Finding.** {markdown}"}, {"markdown": markdown})
 
 
 def text(markdown: str) -> None:
-    """A computed paragraph."""
+    """Show a computed paragraph.
+
+    Parameters
+    ----------
+    markdown : str
+        Pass any text from a user's file through `literal` first.
+    """
     _show("text", {"text/markdown": markdown}, {"markdown": markdown})
 
 
 def skip(reason: str) -> None:
-    """Say why the study does not apply. The report leaves out the rest of the notebook."""
+    """Say why the study does not apply. The report leaves out the rest of the notebook.
+
+    The later cells still run; `require` stops them.
+
+    Parameters
+    ----------
+    reason : str
+        Markdown.
+    """
     _show("skip", {"text/markdown": f"**Not run.** {reason}"}, {"markdown": f"Not run. {reason}"})
 
 
@@ -49,7 +69,13 @@ def is_stopped(cell: Any) -> bool:
 
 
 def not_run(*tables: pd.DataFrame) -> None:
-    """Say what these studies' devices could not run, if anything."""
+    """Say what these studies' devices could not run, if anything.
+
+    Parameters
+    ----------
+    *tables : pandas.DataFrame
+        From `gl.sweep` or a study, which list that in `attrs["not_run"]`.
+    """
     missing: dict[str, list[str]] = {}
     for frame in tables:
         for device, what in frame.attrs.get("not_run", ()):
@@ -62,7 +88,14 @@ def not_run(*tables: pd.DataFrame) -> None:
 def data(frame: pd.DataFrame, name: str, *, machine_dependent: Sequence[str] = ()) -> None:
     """Have a report save every row as tables/NAME.csv, without printing it.
 
-    Neither nbval nor `report --from` compares the `machine_dependent` columns.
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        Its index is saved too, unless it only numbers the rows.
+    name : str
+        Of its file: letters, digits, "-" and "_".
+    machine_dependent : list of str
+        Columns, such as timings, that neither nbval nor `report --from` compares.
     """
     frame = flat(frame)
     note = f"{len(frame)} rows, which a report saves as tables/{name}.csv"
@@ -83,10 +116,24 @@ def table(
 ) -> None:
     """A numbered table, which a report also saves as tables/NAME.csv and tables/NAME.tex.
 
-    `columns` maps those to print to a heading, or to a heading and a function that writes a value.
-    By default all are printed, and `rename` is such a map for only some of them.
-    `evidence` is the study's table that the numbers came from, or "exact" if no device takes part.
-    The caption gets its labels, or by default those of `frame`.
+    Parameters
+    ----------
+    frame : pandas.DataFrame
+        All of its columns are saved in the CSV file.
+    name : str
+        Of its file: letters, digits, "-" and "_".
+    caption : str
+        Markdown.
+    columns : dict, optional
+        Maps each column to print to its heading, or to a heading and a function that writes a
+        value. By default all are printed.
+    rename : dict, optional
+        Such a map for only some of the columns, which leaves the others printed.
+    evidence : pandas.DataFrame or "exact", optional
+        The study's table that the numbers came from, or "exact" if no device takes part. The
+        caption gets its labels, or by default those of `frame`.
+    machine_dependent : list of str
+        Columns, such as timings, that neither nbval nor `report --from` compares.
     """
     frame = flat(frame)
     payload = _attachment(frame, name, machine_dependent)
@@ -136,7 +183,15 @@ def figure(
 ) -> None:
     """A numbered vector figure, which a report also saves as figures/NAME.pdf.
 
-    `evidence` is as for `table`. A figure from `gemmlab.plots` brings that of its rows.
+    Parameters
+    ----------
+    drawing : matplotlib.figure.Figure
+    name : str
+        Of its file: letters, digits, "-" and "_".
+    caption : str
+        Markdown.
+    evidence : pandas.DataFrame or "exact", optional
+        As for `table`. A figure from `gl.plots` brings that of its rows.
     """
 
     def encoded(kind: str, **options: Any) -> str:

@@ -12,9 +12,21 @@ from gemmlab.ops.dispatch import DeviceLike, resolve
 def targets(
     device: str, live: str | None = None, recording: str | None = None
 ) -> list[Device | LiveDevice]:
-    """The emulated device, and after it the live one if there is one, which must be its GPU.
+    """The devices that a notebook's parameters name.
 
-    With a `recording` of that GPU, what it bears out is labelled "matches hardware".
+    Parameters
+    ----------
+    device : str
+        A name in `gl.devices()`, or a profile's file.
+    live : str, optional
+        A torch device to measure too: "cpu", or a GPU that the profile models, such as "cuda:0".
+    recording : str, optional
+        A file from `gemmlab record` on that GPU. What it bears out is labelled "matches hardware".
+
+    Returns
+    -------
+    list
+        The emulated device, and after it the live one if there is one.
     """
     emulated, real = registry.device(device), [live_device(live)] if live else []
     for gpu in real:
@@ -35,5 +47,10 @@ def chosen_formats(formats: Sequence[str] | str | None, device: DeviceLike) -> l
         Names in any spelling. "e4m3" and "e5m2" mean the device's own, and None means all.
     device : str or device
         A format that it lacks is an error.
+
+    Returns
+    -------
+    list of str
+        Each format once, in the order given.
     """
     return device_formats(formats, resolve(device))

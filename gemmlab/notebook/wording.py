@@ -9,9 +9,20 @@ _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def number(x: float, digits: int = 2, *, decimals: int | None = None) -> str:
-    """x to some significant digits, as 0.042 or 4.2×10⁻⁷, or else to some decimals.
+    """A number as it reads in a sentence, such as 0.042 or 4.2×10⁻⁷.
 
-    Integers are exact, and NaN is a dash.
+    Parameters
+    ----------
+    x : float or int
+        An integer is written in full, and NaN as a dash.
+    digits : int
+        Significant digits.
+    decimals : int, optional
+        Digits after the point, in place of `digits`.
+
+    Returns
+    -------
+    str
     """
     if isinstance(x, Integral):
         text = f"{x:,}" if abs(int(x)) >= 10_000 else str(x)
@@ -31,7 +42,19 @@ def number(x: float, digits: int = 2, *, decimals: int | None = None) -> str:
 
 
 def percent(share: float, digits: int = 2) -> str:
-    """A share as a percentage, with more digits where fewer would round it to 100%."""
+    """A share as a percentage.
+
+    Parameters
+    ----------
+    share : float
+        1 is 100%.
+    digits : int
+        Significant digits. More are written where these would round the share to 100%.
+
+    Returns
+    -------
+    str
+    """
     while digits < 8 and share != 1 and float(f"{share:.{digits - 1}e}") == 1:
         digits += 1
     if 100 <= share < 1e4:
@@ -42,17 +65,52 @@ def percent(share: float, digits: int = 2) -> str:
 
 
 def span(values: Iterable[float], write: Callable[[float], str] = number) -> str:
-    """The least and the greatest as "a to b", or one number if they read the same."""
+    """The least and the greatest as "a to b", or one number if they read the same.
+
+    Parameters
+    ----------
+    values : iterable of float
+        NaNs are left out.
+    write : function
+        Writes one number, as `number` and `percent` do.
+
+    Returns
+    -------
+    str
+    """
     known = [value for value in values if not math.isnan(value)] or [math.nan]
     return " to ".join(dict.fromkeys([write(min(known)), write(max(known))]))
 
 
 def join(items: Iterable[object], last: str = "and") -> str:
-    """The distinct items as "a, b and c", or "none"."""
+    """The distinct items as "a, b and c", or "none".
+
+    Parameters
+    ----------
+    items : iterable
+        Each is written with `str`.
+    last : str
+        The word before the last item.
+
+    Returns
+    -------
+    str
+    """
     words = list(dict.fromkeys(map(str, items))) or ["none"]
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else words[0]
 
 
 def literal(text: object) -> str:
-    """Text that Markdown will show as it is, such as a name from a user's file."""
+    """Text that Markdown will show as it is, such as a name from a user's file.
+
+    Parameters
+    ----------
+    text : object
+        It is written with `str`.
+
+    Returns
+    -------
+    str
+        On one line, with its punctuation escaped.
+    """
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(text).split()))

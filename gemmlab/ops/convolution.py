@@ -50,13 +50,37 @@ def conv2d(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """activation(batch_norm(x ∗ w + bias)), for x (batch, in, H, W) and w (out, in / groups, H, W).
+    """activation(batch_norm(x ∗ w + bias)), with torch's conventions.
 
     It is lowered to GEMMs whose K runs over the channels, then the kernel's rows, then its columns.
-    `padding` is as in torch, or (top, left, bottom, right). `batch_norm` is a torch.nn.BatchNorm2d,
-    whose running statistics count, or a dict of mean, var, gamma, beta and eps. With `fold` it goes
-    into the weights and the bias beforehand; otherwise it is a kernel of its own. The reference is
-    the same for both. The other arguments are those of `matmul`.
+
+    Parameters
+    ----------
+    x, w : tensor, array or list
+        Of the shapes (batch, in, H, W) or (in, H, W), and (out, in / groups, H, W), in a type of 16
+        bits or more.
+    bias : tensor, array or list, optional
+        One value for each output channel.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    stride, dilation : int or (height, width)
+    padding : int, (height, width), (top, left, bottom, right), "valid" or "same"
+        The zeros around each image. "same" needs a stride of 1.
+    groups : int
+        It divides the input and the output channels.
+    batch_norm : torch.nn.BatchNorm2d or dict, optional
+        A module, whose running statistics count, or a dict of mean and var, and perhaps gamma, beta
+        and eps.
+    fold : bool
+        Fold the batch norm into w and the bias beforehand. Otherwise it is a kernel of its own. The
+        reference is the same for both.
+    activation, fused, dtype, out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     if batch_norm is None and not read_flag(fold, "fold"):
@@ -83,9 +107,27 @@ def conv_transpose2d(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """The transposed convolution, for w of shape (in, out / groups, H, W), as in torch.
+    """The transposed convolution, with torch's conventions.
 
     Each output's K runs over the channels and the taps that reach it, in `conv2d`'s order.
+
+    Parameters
+    ----------
+    x, w : tensor, array or list
+        Of the shapes (batch, in, H, W) or (in, H, W), and (in, out / groups, H, W).
+    bias, device, stride, dilation, groups
+        As for `conv2d`.
+    padding : int, (height, width) or (top, left, bottom, right)
+        The rows and columns to take off the output's edges.
+    output_padding : int or (height, width)
+        Those to add at its bottom and right: fewer than the stride or the dilation.
+    activation, fused, dtype, out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     extra = read_sizes(output_padding, "output_padding", 0)

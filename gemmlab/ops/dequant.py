@@ -31,12 +31,31 @@ def dequant_matmul(
     out_dtype: object = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """activation(x @ weight.T + bias), for an int4 or int8 weight of shape (out, in).
+    """activation(x @ weight.T + bias), for floating-point activations and an integer weight.
 
-    x is float16, bfloat16 or float32, with any leading dimensions. With `order="before"` each
-    weight is scaled and rounded to x's type before the product; with "after", each group's sum of
-    whole-number products is scaled. `accumulate` is "float32" or "float16". Both default to the
-    device's own. `activation` is as for `linear`. The reference takes the weight's exact values.
+    Parameters
+    ----------
+    x : tensor, array or list
+        Of the shape (..., in), in float16, bfloat16 or float32.
+    weight : Quantized
+        int4 or int8, of the shape (out, in), from `quantize`, `unpack` or `load_quantized`.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    bias : tensor, array, list or number, optional
+        One value for each output, or one for all.
+    order : {"before", "after"}, optional
+        "before" scales each weight and rounds it to x's type before the product. "after" scales
+        each group's sum of whole-number products, and takes no `schedule`. The default is the
+        device's own.
+    dtype : format, optional
+        Cast x first.
+    activation, accumulate, out_dtype, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        Its reference takes the weight's exact values.
     """
     options = Options(device, dtype, out_dtype, accumulate, None, schedule, activation)
     problem = dequant_problem(x, weight, bias, order, options)

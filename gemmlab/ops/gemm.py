@@ -37,8 +37,26 @@ def mma(
 ) -> Result:
     """a @ b + c on the bare matrix unit: one chain from c, with no library around it.
 
-    `out_dtype` is the accumulator's type, and c is cast to it. `instruction` picks a variant such
-    as "mma.sync"; the default is the one that libraries use. The unit truncates tf32 operands.
+    Parameters
+    ----------
+    a, b : tensor, array or list
+        With `torch.matmul`'s shapes. The unit truncates tf32 operands.
+    c : tensor, array, list or number, optional
+        The accumulator's start, cast to `out_dtype` and broadcast. By default it is +0.
+    device : str, path or device
+        An emulated one: a name in `gl.devices()`, or a profile's file.
+    dtype : format or pair of formats, optional
+        Cast a and b first, as for `matmul`.
+    out_dtype : format
+        The accumulator's type, which is also the output's.
+    instruction : str, optional
+        A variant such as "mma.sync"; `gl.studies.units(device)` lists them. The default is the one
+        that libraries use.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     target = resolve(device)
     first, second = read_factors(a, b, dtype)
@@ -71,14 +89,42 @@ def matmul(
 ) -> Result:
     """activation(alpha·(a @ b)) as the device's library computes it, with torch.matmul's shapes.
 
-    `activation` is "relu", "gelu" (the tanh form) or "silu". A `fused` epilogue rounds once to the
-    output type; otherwise the product and each later step are rounded to it. `transpose_a` and
-    `transpose_b` swap an operand's last two axes first.
+    Parameters
+    ----------
+    a, b : tensor, array or list
+        Of the shapes (..., M, K) and (..., K, N), or vectors. A list counts as float32.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    alpha : float
+        Multiplies the product.
+    activation : {"relu", "gelu", "silu"}, optional
+        Applied last. "gelu" is the tanh form.
+    fused : bool
+        A fused epilogue rounds once to the output type. Otherwise the product and each later step
+        are rounded to it.
+    transpose_a, transpose_b : bool
+        Swap that operand's last two axes first.
+    dtype : format or pair of formats, optional
+        Cast the operands first, to nearest: a name such as "bf16" or "e4m3", or a torch or NumPy
+        type. "tf32" keeps them float32 and turns TF32 on. A pair gives each its own format of 8
+        bits or fewer. By default they keep their type.
+    out_dtype : format, optional
+        By default the operands' type, or float32 for tf32, FP6 and FP4. 16-bit operands may give
+        float32, and narrower ones any 8-, 16- or 32-bit type.
+    accumulate : {"float32", "float16"}, optional
+        "float16" is torch's `allow_fp16_accumulation`, and needs float16 operands and output. The
+        default is the library's own. float64 operands accumulate in float64.
+    mode : str, optional
+        How the library converts the operands: "native" (not at all) or one of the device's `modes`.
+        The default is the library's own.
+    schedule : Schedule, dict or {"chain", "promoted", "sliced"}, optional
+        How an emulated device cuts K into chains. A dict holds a Schedule's fields. The default is
+        "chain": one chain, in order.
 
-    `dtype` casts the operands first; "tf32" keeps them float32 and turns TF32 on. `out_dtype`
-    defaults to the operands' type. `accumulate="float16"` is torch's `allow_fp16_accumulation`.
-    `mode` is "native" or one of the device's `modes`; the default is its library's. `schedule` is a
-    Schedule, a dict of its fields, "chain" (the default), "promoted" or "sliced".
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     return _library_gemm("matmul", a, b, None, alpha, 0, options, (transpose_a, transpose_b))
@@ -102,9 +148,25 @@ def addmm(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """alpha·(a @ b) + beta·c for two matrices. beta = 0 ignores c, and alpha = 0 a and b.
+    """alpha·(a @ b) + beta·c for two matrices.
 
-    The other arguments are those of `matmul`; `dtype` casts c to the output type.
+    Parameters
+    ----------
+    c : tensor, array, list or number
+        It broadcasts to (M, N). With `dtype`, it is cast to the output type.
+    a, b : tensor, array or list
+        Of the shapes (M, K) and (K, N).
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    alpha, beta : float
+        As in BLAS, beta = 0 ignores c, and alpha = 0 ignores a and b if the epilogue is fused.
+    activation, fused, transpose_a, transpose_b, dtype, out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     return _library_gemm("addmm", a, b, c, alpha, beta, options, (transpose_a, transpose_b))
@@ -128,7 +190,26 @@ def baddbmm(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """`addmm` for batches of matrices."""
+    """alpha·(a @ b) + beta·c for batches of matrices.
+
+    Parameters
+    ----------
+    c : tensor, array, list or number
+        It broadcasts to (..., M, N). With `dtype`, it is cast to the output type.
+    a, b : tensor, array or list
+        Of the shapes (..., M, K) and (..., K, N). The batches broadcast, and one may be missing.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    alpha, beta : float
+        As for `addmm`.
+    activation, fused, transpose_a, transpose_b, dtype, out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
+    """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     return _library_gemm("baddbmm", a, b, c, alpha, beta, options, (transpose_a, transpose_b))
 
@@ -148,9 +229,23 @@ def linear(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """activation(alpha·(x @ w.T) + bias), with w of shape (out, in).
+    """activation(alpha·(x @ w.T) + bias), as the device's library computes a linear layer.
 
-    The other arguments are those of `matmul`; `dtype` casts the bias to the output type.
+    Parameters
+    ----------
+    x, w : tensor, array or list
+        Of the shapes (..., in) and (out, in).
+    bias : tensor, array or list, optional
+        It broadcasts to (..., out). With `dtype`, it is cast to the output type.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    alpha, activation, fused, dtype, out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
     return _library_gemm("linear", x, w, bias, alpha, int(bias is not None), options)
@@ -168,14 +263,41 @@ def dense(
 ) -> Result:
     """TVM's dense on rocBLAS: a matrix times w.T, and then a vector bias as a step of its own.
 
-    The output has the operands' type, and any other `out_dtype` is refused.
+    Parameters
+    ----------
+    x, w : tensor, array or list
+        Of the shapes (M, in) and (out, in).
+    bias : tensor, array or list, optional
+        A vector, added after the product is rounded.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    dtype, schedule
+        As for `matmul`.
+    out_dtype : format, optional
+        The output has the operands' type, and any other is refused.
+
+    Returns
+    -------
+    Result
+        The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, schedule=schedule, fused=False)
     return _library_gemm("dense", x, w, bias, 1, int(bias is not None), options)
 
 
 def exact_matmul(a: object, b: object) -> torch.Tensor:
-    """a @ b, computed exactly and rounded once to float64, with torch.matmul's shapes."""
+    """a @ b, computed exactly and rounded once to float64.
+
+    Parameters
+    ----------
+    a, b : tensor, array or list
+        With `torch.matmul`'s shapes. Their numbers are taken as they are, with no cast.
+
+    Returns
+    -------
+    torch.Tensor
+        float64, on the CPU.
+    """
     require_subnormals()
     left, right, shape = lower(read_values(a, "a")[0], read_values(b, "b")[0])
     return torch.from_numpy(exact_gemm(left, right).reshape(shape))

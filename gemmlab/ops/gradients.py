@@ -62,15 +62,39 @@ def linear_grad(
     mode: str | None = None,
     schedule: ScheduleLike = None,
 ) -> Gradients:
-    """The gradients of y = alpha·(x @ w.T) + bias, where `grad` is y's and w is (out, in).
+    """The gradients of y = alpha·(x @ w.T) + bias.
 
     dx is alpha·(grad @ w), dw is alpha·(grad.T @ x), and dbias is the sum of grad's rows, taken
-    outside the matrix unit. `outputs` names those to compute.
+    outside the matrix unit.
 
-    An `activation` needs `reserve`: the values that went into it, or for relu a mask of those above
-    zero. With `activation_on="output"` (Paddle on XPU) it followed this layer, so all three use
-    grad times its derivative, rounded to grad's type. With "input" (Paddle on CUDA) it produced x,
-    and only dx is multiplied by the derivative, in its epilogue. The rest is as for `matmul`.
+    Parameters
+    ----------
+    grad, x, w : tensor, array or list
+        y's gradient (..., out), the input (..., in) and the weight (out, in), in one type of 16
+        bits or more.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    outputs : str or list of str
+        Which of "dx", "dw" and "dbias" to compute.
+    alpha : float
+        That of the forward pass.
+    activation : {"relu", "gelu", "silu"}, optional
+        It needs `reserve`.
+    reserve : tensor, array or list, optional
+        The values that went into the activation, or for relu a mask of those above zero.
+    activation_on : {"output", "input"}
+        With "output" (Paddle on XPU) the activation followed this layer, so all three use grad
+        times its derivative, rounded to grad's type. With "input" (Paddle on CUDA) it produced x,
+        and only dx is multiplied by the derivative, in its epilogue.
+    dtype : format, optional
+        Cast every operand first.
+    out_dtype, accumulate, mode, schedule
+        As for `matmul`.
+
+    Returns
+    -------
+    Gradients
+        Its `dx`, `dw` and `dbias` are each a Result, or None if not asked for.
     """
     target, scale = resolve(device), read_scalar(alpha, "alpha")
     listed = (

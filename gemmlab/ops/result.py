@@ -134,7 +134,13 @@ class Result:
         return None if values is None else float(np.abs(values).max(initial=0))
 
     def ulps(self) -> torch.Tensor:
-        """Each element's signed error, in units in the last place of the output type."""
+        """Each element's signed error, in units in the last place of the output type.
+
+        Returns
+        -------
+        torch.Tensor
+            float64, in the shape of `values`. The unit is the type's spacing at the reference.
+        """
         ulps = ulp_errors(self._error(), self.reference.numpy(), self._format)
         return torch.as_tensor(ulps)
 

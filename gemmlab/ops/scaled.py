@@ -37,11 +37,35 @@ def scaled_mm(
 ) -> Result:
     """(a × scale_a) @ (b × scale_b) + bias, as `torch._scaled_mm` computes it on the device.
 
-    a (M, K) and b (K, N) are FP8 or FP4 codes in any layout, or `Quantized`, which bring their own
-    scales. The scales' types and shapes give the recipe; they default to 1. `scale_result`
-    multiplies an FP8 output, which saturates; any other ignores it, with a warning. `out_dtype`
-    defaults to a's type, or to bfloat16 for FP4. The Result has `amax`. `schedule` gives splits of
-    K; the promotion comes from `use_fast_accum`, unless the schedule sets its own.
+    Parameters
+    ----------
+    a, b : tensor, array, list or Quantized
+        FP8 or FP4 codes of the shapes (M, K) and (K, N), in any layout. A `Quantized` brings its
+        own scales.
+    scale_a, scale_b : number, tensor or array, optional
+        Their types and shapes give the recipe, such as one float32 each, or (M, 1) and (1, N) for
+        row-wise scaling. Two-level NVFP4 takes [block scales, global scale]. The default is 1.
+    device : str, path or device
+        A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
+    bias : tensor, array or list, optional
+        N values, added after the scales.
+    scale_result : float, optional
+        Multiplies an FP8 output, which saturates. Any other output ignores it, with a warning.
+    out_dtype : format, optional
+        By default a's type, or bfloat16 for FP4.
+    use_fast_accum : bool
+        Leave out the promotion to float32, where the library has one and the scales do not vary
+        along K.
+    dtype : format or pair of formats, optional
+        Cast a and b first, with no scaling.
+    schedule : Schedule, dict or str, optional
+        The splits of K, as for `matmul`. The promotion comes from `use_fast_accum`, unless the
+        schedule sets its own.
+
+    Returns
+    -------
+    Result
+        It also has `amax`, the output's largest magnitude.
     """
     target = resolve(device)
     problem = scaled_problem(

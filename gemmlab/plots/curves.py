@@ -32,8 +32,28 @@ def curves(
 ) -> Figure:
     """A curve for each value of `line` and each device, and a panel for each value of `panel`.
 
-    Rows that share a point, such as seeds, show as their median in a band from least to greatest.
-    A logarithmic axis leaves zeros out. Rows without an x show as level lines.
+    Rows that share a point, such as seeds, show as their median in a band from least to greatest. A
+    logarithmic axis leaves zeros out. Rows without an x show as level lines.
+
+    Parameters
+    ----------
+    table : pandas.DataFrame
+        Such as `gl.sweep` returns.
+    x, y : str
+        Columns of numbers.
+    line, panel : str, optional
+        Columns to group the rows by.
+    bounds : bool
+        Also draw the columns `worst_case_bound` and `probabilistic_bound`.
+    share_y : bool
+        Give all panels the same range of y.
+    log_x, log_y : bool
+        Make that axis logarithmic.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        It shows itself in a notebook, and gives `notebook.figure` the evidence of its rows.
     """
     table = style.rows_to_draw(table, [x, y, *(_BOUNDS if bounds else ())], [line, panel])
     if log_x and (count := int((table[x] <= 0).sum())):

@@ -20,10 +20,29 @@ def dots(
     log: bool = True,
     marks: Sequence[float] = (),
 ) -> Figure:
-    """A dot for each `row`, each value of `colour` and each device, with lines at `marks`.
+    """A dot for each `row`, each value of `colour` and each device.
 
     Rows that share a dot, such as seeds, show as their median on a bar from least to greatest.
-    A logarithmic axis leaves zeros out.
+
+    Parameters
+    ----------
+    table : pandas.DataFrame
+        Such as `gl.sweep` returns.
+    x : str
+        A column of numbers.
+    row : str
+        The column that names each line of the figure.
+    colour, panel : str, optional
+        Columns with a colour, or a panel, for each of their values.
+    log : bool
+        Make the axis logarithmic, which leaves zeros out.
+    marks : list of float
+        Values of x at which to draw a vertical line.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        It shows itself in a notebook, and gives `notebook.figure` the evidence of its rows.
     """
     table = style.rows_to_draw(table, [x], [row, colour, panel])
     if log:

@@ -17,18 +17,27 @@ Positions = slice | np.ndarray
 class Schedule:
     """A library's plan along K. The default is one chain, in order.
 
-    K is cut into tiles of `tile` positions, which go to `splits` chains: in "contiguous" runs of
-    ceil(tiles / splits), or "interleaved", tile t to chain t mod splits. Chains left without a
-    tile are dropped. Their results are joined in order, as `reduction` says:
+    Parameters
+    ----------
+    splits : int
+        The most chains. Those left without a tile are dropped.
+    tile : int
+        K is cut into tiles of this many positions, a multiple of the unit's block.
+    order : {"contiguous", "interleaved"}
+        The tiles go to the chains in runs of ceil(tiles / splits), or tile t to chain t mod splits.
+    reduction : {"accumulator", "pairwise", "output", "in_place"}
+        How the chains' results are joined, in order:
 
-    - "accumulator": added in the accumulator's type (float32 for most formats);
-    - "pairwise": likewise, but with h = ceil(S / 2) the sum starts from the last of the S results
-      and adds, for i from 0 to h - 1, result i plus result i + h (unless that is the last or none);
-    - "output": each rounded to the output type first, then added in the accumulator's type;
-    - "in_place": added to the output, which is rounded to its type after each one.
-
-    With `promote_every`, each chain restarts from zero after that many positions, and the pieces
-    are added in order in float32 (float64 for float64 operands), rounding to nearest even.
+        - "accumulator": added in the accumulator's type (float32 for most formats);
+        - "pairwise": likewise, but with h = ceil(S / 2) the sum starts from the last of the S
+          results and adds, for i from 0 to h - 1, result i plus result i + h (unless that is the
+          last or none);
+        - "output": each rounded to the output type first, then added in the accumulator's type;
+        - "in_place": added to the output, which is rounded to its type after each one.
+    promote_every : int, optional
+        Each chain restarts from zero after this many positions, a multiple of the unit's block, and
+        the pieces are added in order in float32 (float64 for float64 operands), rounding to nearest
+        even. By default a chain is one piece.
     """
 
     splits: int = 1

@@ -16,8 +16,19 @@ from gemmlab.quant.recipes import TILE
 def to_fnuz(weight: object, scale: object = None) -> Quantized:
     """The same values as e4m3fnuz codes with doubled scales.
 
-    `weight` is a Quantized, or e4m3fn codes with their float32 `scale`. Each byte stays as it is,
-    and so means half as much, but for two: -0 (0x80) becomes 0x00, and NaN becomes 0x80.
+    Each byte stays as it is, and so means half as much, but for two: -0 (0x80) becomes 0x00, and
+    NaN becomes 0x80.
+
+    Parameters
+    ----------
+    weight : Quantized, tensor or array
+        With e4m3fn codes.
+    scale : number, tensor or array, optional
+        The float32 scales of bare codes, by default 1. A Quantized has its own.
+
+    Returns
+    -------
+    Quantized
     """
     if isinstance(weight, Quantized) and scale is not None:
         raise InputError("this weight already has its scale: leave scale out")

@@ -15,9 +15,20 @@ CODECS = pytorch.CODECS | fixed_groups.CODECS | hub.CODECS
 
 
 def pack(weight: Quantized, layout: str) -> dict[str, torch.Tensor]:
-    """The layout's tensors, by its own names, for an int4 or int8 weight of shape (out, in).
+    """An integer weight in another project's layout. One that it cannot hold exactly is refused.
 
-    A weight that the layout cannot hold exactly is refused.
+    Parameters
+    ----------
+    weight : Quantized
+        int4 or int8, of the shape (out, in).
+    layout : str
+        "torch", "torch_transposed", "cutlass", "mlc", "mlc_transposed", "gguf_q4_0", "gguf_q8_0",
+        "gptq_v1", "gptq_v2", "awq" or "compressed_tensors".
+
+    Returns
+    -------
+    dict
+        The layout's tensors, by its own names.
     """
     layout, plain = choose("layout", layout, CODECS), IntegerWeight.of(weight)
     codec = CODECS[layout]
@@ -38,11 +49,26 @@ def unpack(
     group_size: int | None = None,
     wrap_zeros: bool | None = None,
 ) -> Quantized:
-    """The weight, of shape (out, in), that a layout's tensors hold.
+    """The integer weight that a layout's tensors hold.
 
-    `bits` and `group_size` (-1 for one scale a channel) come from the shapes, and are checked if
-    they are given. `wrap_zeros` says whether GPTQ v1's largest stored zero point means 0. A
-    warning names any tensor that is no part of the layout.
+    Parameters
+    ----------
+    tensors : dict
+        Tensors or arrays by the layout's own names. A warning names any that is no part of it.
+    layout : str
+        As for `pack`.
+    bits : {4, 8}, optional
+        By default the shapes tell. If it is given, it is checked against them.
+    group_size : int, optional
+        Likewise. -1 means one scale for each channel.
+    wrap_zeros : bool, optional
+        For GPTQ version 1, whose stored zero points are one too low: whether the largest means 0
+        (True) or 2**bits (False). It is needed only if that value occurs.
+
+    Returns
+    -------
+    Quantized
+        int4 or int8, of the shape (out, in).
     """
     layout = choose("layout", layout, CODECS)
     try:

@@ -50,27 +50,50 @@ def quantize(
     rounding: str = "nearest_even",
     seed: int | None = None,
 ) -> Quantized:
-    """Scale x into a narrow format: each code is x / scale, rounded once, saturating.
+    """Scale x into a format of 8 bits or fewer: each code is x / scale, rounded once, saturating.
 
-    `dtype` is an FP8, FP6 or FP4 format, "mxfp8", "mxfp4", "nvfp4", "int4" or "int8". `granularity`
-    is "tensor" (the default), "row", "1x128", "128x128", "mx" or "nvfp4". `axis` is the one that
-    the product sums over: the last for a and for a weight of shape (out, in), 0 for b.
+    A block's amax is its largest finite magnitude. If it is zero, a float32 scale is 1; however
+    tiny it is, the scale is at least 2**-126 (2**-127 for "mx", 2**-6 for an "nvfp4" block).
+    Infinities saturate. NaN stays NaN; in FP6 and FP4, which lack it, it makes its block's scale
+    NaN. "int4" and "int8" take finite values only, and no option after `scale_dtype`.
 
-    A scale maps its block's amax to `target` / 2**`margin`; the default target is the format's
-    largest value. `power_of_two` rounds the scale up to one. An "mx" scale follows the OCP rule,
-    which may saturate, or with a `target` or `power_of_two` is rounded up, as in cuBLAS. "nvfp4"
-    has e4m3 scales, and with `two_level` a float32 `global_scale`. `scale` gives the scales
-    outright; for two-level "nvfp4", as [blocks, global]. `amax_history` (delayed scaling) takes the
-    tensor's amax from earlier steps: the largest finite one.
+    Parameters
+    ----------
+    x : tensor, array or list
+    dtype : format or {"mxfp8", "mxfp4", "nvfp4", "int4", "int8"}
+        The codes' FP8, FP6 or FP4 format, or one of these names.
+    granularity : str, optional
+        Which values share a scale: "tensor" (the default), "row", "1x128", "128x128", "mx" or
+        "nvfp4". Integers take "tensor", "channel" (or "row") and "group".
+    axis : int
+        The one that the product sums over: the last for a and for a weight of shape (out, in), and
+        0 for b.
+    group_size : int, optional
+        Integers only: how many values along `axis` share a scale. It implies "group".
+    symmetric : bool
+        Integers only: a symmetric scale maps amax to 7 or 127. Otherwise a zero point lets the
+        codes span each block's range, widened to include 0.
+    scale_dtype : {"float32", "float16", "bfloat16"}, optional
+        Integers only: the scales' type. By default x's if it has 16 bits, else float32.
+    target, margin : float
+        A scale maps its block's amax to target / 2**margin. The default target is the format's
+        largest value.
+    power_of_two : bool
+        Round the scale up to a power of two. An "mx" scale follows the OCP rule, which may
+        saturate; with this or a `target` it is rounded up, as in cuBLAS.
+    two_level : bool
+        For "nvfp4": a float32 `global_scale` above the blocks' e4m3 scales.
+    scale : number, tensor or array, optional
+        The scales outright; for two-level "nvfp4", as [blocks, global].
+    amax_history : list of float, optional
+        Delayed scaling, for "tensor": the largest finite entry takes the place of x's amax.
+    rounding, seed
+        As for `cast`.
 
-    amax is taken over the finite values. If it is zero, a float32 scale is 1; however tiny it is,
-    the scale is at least 2**-126 (2**-127 for "mx", 2**-6 for an "nvfp4" block). Infinities
-    saturate. NaN stays NaN; in FP6 and FP4, which lack it, it makes its block's scale NaN.
-
-    "int4" and "int8" take the granularities "tensor", "channel" (or "row") and "group", which
-    `group_size` implies, and finite values only. A `symmetric` scale maps amax to 7 or 127;
-    otherwise a zero point lets the codes span each block's range, widened to include 0. The scales
-    are of `scale_dtype`: by default x's type if it has 16 bits, else float32.
+    Returns
+    -------
+    Quantized
+        The codes and their scales.
     """
     require_subnormals()
     for flag, value in {"power_of_two": power_of_two, "two_level": two_level}.items():

@@ -54,7 +54,18 @@ class Quantized:
         )
 
     def dequantize(self, dtype: object = "float32") -> torch.Tensor:
-        """The values, rounded once to `dtype`. They are exact in float64."""
+        """The values: each code, less any zero point, times its scales.
+
+        Parameters
+        ----------
+        dtype : format
+            They are rounded once to it. In "float64" they are exact.
+
+        Returns
+        -------
+        torch.Tensor
+            In the shape of the codes.
+        """
         scale = to_float64(self.scale)
         if self.global_scale is not None:
             scale = scale * self.global_scale.item()

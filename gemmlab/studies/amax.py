@@ -46,10 +46,24 @@ def amax_sweep(
 ) -> pd.DataFrame:
     """The exact, native and work-around amax of Gaussian products, by output type, level and bias.
 
-    A level is the scaled amax over the output's largest value. scale_result sets it for an
-    FP8 output, and the work-around is shown with that divided out. For a wider output scale_a sets
-    it, and the bias is left out at levels that its type cannot follow. `bound` is the relative
-    distance from the native amax that the roundings allow, while the output is in range.
+    scale_result sets the level of an FP8 output, and the work-around is shown with that divided
+    out. For a wider output scale_a sets it, and the bias is left out at levels that its type cannot
+    follow.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    levels : list of float
+        The scaled amax, over the output type's largest value.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `exact`, `native` and `work_around`, with their relative errors. `bound` is the relative
+        distance from the native amax that the roundings allow, while the output is in range.
     """
     targets = as_devices(devices)
     e4m3, e5m2 = fp8_formats(targets)
@@ -86,7 +100,21 @@ def amax_sweep(
 
 
 def amax_bias_case(devices: Devices, *, trials: int = 200) -> pd.DataFrame:
-    """How far each amax rises in PyTorch's bias case, which asserts a rise of exactly 4."""
+    """How far each amax rises in PyTorch's bias case, which asserts a rise of exactly 4.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    trials : int
+        How many times to run the case, each with its own seed.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each seed and kind of `amax`, with `without_bias`, `with_bias` and their `rise`. A
+        live device has no native amax.
+    """
     targets = as_devices(devices)
     formats, count = fp8_formats(targets), whole_number(trials, "trials")
     require_room(f"a study of {count} trials", 2000 * count, 0, "Take fewer trials")
@@ -113,11 +141,35 @@ def delayed_scaling(
     amplitude: float = 1.0,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A loop that takes each step's scale_result from the last `history` amaxes, fed in three ways.
+    """A loop that takes each step's scale_result from the amaxes of earlier steps.
 
-    The signal starts at `amplitude` times a Gaussian product, and grows by `drift` at every step,
-    or by `jump` once, after a quarter of the steps. The history starts with the first step's true
-    amax. Emulated devices only.
+    The history starts with the first step's true amax. It is fed the native amax, the work-around's
+    divided by the scale, or the work-around's as returned.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Emulated ones. A live one is listed as not run.
+    steps : int
+        The length of each loop.
+    jump : float
+        One signal grows by this factor once, after a quarter of the steps.
+    drift : float
+        The other grows by this factor at every step.
+    margins : list of float
+        The scale maps the history's amax to e4m3's largest value over 2**margin.
+    history : int
+        How many of the last amaxes count.
+    amplitude : float
+        A signal starts at this times a Gaussian product.
+    seed : int
+        Of the random operands, from 0 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each `signal`, `margin`, `feed` and `step`, with the share of outputs `clipped`
+        and the `normwise` error.
     """
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)

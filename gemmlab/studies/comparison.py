@@ -35,6 +35,24 @@ def side_by_side(
     """`Result.errors()` of each device's float32 accumulator, in tf32, bfloat16, float16 and e4m3.
 
     The e4m3 operands are scaled to 224, where both vendors' formats hold the same values.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    inputs : str or list of str
+        Families of `gl.draw`, such as "Gaussian" or "positive".
+    lengths : list of int
+        The values of K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, input, K and seed.
     """
     size = whole_number(size, "size")
 
@@ -54,8 +72,23 @@ def agreement(
 ) -> pd.DataFrame:
     """Which devices give the same bits for Gaussian operands.
 
-    A row has a device's `same_as`, the first device with its bits, and the share of its outputs
-    that differ from those of the first device with that format.
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    length : int
+        K, the number of terms in each sum.
+    seed : int
+        Of the random operands, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each format, output type and device. `same_as` is the first device with its bits,
+        and `differing_share` the share of its outputs that differ from those of the first device
+        with that format.
     """
     targets, rows = as_devices(devices), Rows()
     length, size = whole_number(length, "length"), whole_number(size, "size")

@@ -34,9 +34,26 @@ def conformance(
 ) -> pd.DataFrame:
     """One row for each upstream case, by its closest check: pass, fail, refused or not applicable.
 
-    A case runs wherever its formats do; `own_device` says whether upstream runs it on that
-    hardware. A failure has the stage to `blame`, and is `as_expected` only if it is known. Past
-    `sample_work` multiply-adds, a case computes a sample of its outputs or a crop of its image.
+    A case runs wherever its formats do.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    suites : str or list of str, optional
+        Of "pytorch", "fp8", "mixed", "megengine", "paddle", "rocblas", "clml_int4" and "clml". By
+        default all.
+    sample_work : float or None
+        Past this many multiply-adds, a case computes a sample of its outputs or a crop of its
+        image. None computes them all.
+    seed : int
+        Of the random operands, from 0 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Each case's `verdict`. `own_device` says whether upstream runs it on that hardware. A
+        failure has the stage to `blame`, and is `as_expected` only if it is known.
     """
     known, targets, rows = all_suites(), as_devices(devices), Rows()
     names = (

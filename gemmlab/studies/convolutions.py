@@ -32,8 +32,22 @@ def mobile_operators(
 ) -> pd.DataFrame:
     """`Result.errors()` of each operator, and its share of the tolerance (0.001, 0.001).
 
-    Images are Gaussian after a relu, and weights Gaussian with a variance of 2 / K. `k` is the
-    number of terms in an output's sum.
+    Images are Gaussian after a relu, and weights Gaussian with a variance of 2 / K.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each `operator`, device, format and seed. `k` is the number of terms in an
+        output's sum, and `tolerance_used` that share.
     """
     targets = as_devices(devices)
     cases = [
@@ -59,8 +73,24 @@ def batch_norm_folding(
 ) -> pd.DataFrame:
     """`Result.errors()` of a 3×3 convolution of 32 channels and its batch norm, folded and not.
 
-    The weights are scaled by 2**power, and the statistics are those of the convolution's own
-    output, so the normalised result hardly depends on the power while the steps to it do.
+    The statistics are those of the convolution's own output, so the normalised result hardly
+    depends on the weights' scale, while the values on the way to it do.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    powers : list of int
+        The weights are scaled by 2**power, from -60 up.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, `weight_scale` and seed, `folded` and not.
     """
     targets = as_devices(devices)
 

@@ -48,8 +48,26 @@ def fusion_sweep(
 ) -> pd.DataFrame:
     """`Result.errors()` of a linear layer for each epilogue, fused and not.
 
-    The product and the bias are Gaussian with unit variance. `kernels` counts those that ran: a
-    live device cannot fuse every epilogue.
+    The product and the bias are Gaussian with unit variance.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, seed and `epilogue`, `fused` and not. `kernels` counts those
+        that ran: a live device cannot fuse every epilogue.
     """
     targets = as_devices(devices)
     length, size = whole_number(length, "length"), whole_number(size, "size")
@@ -81,6 +99,26 @@ def gradient_sweep(
     """`Result.errors()` of dx, dw and dbias of a size×size layer, in the operands' own type.
 
     The incoming gradient is divided by 4, which keeps the sums of 65,536 rows within float16.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    inputs : str or list of str
+        Families of `gl.draw`, such as "Gaussian" or "positive".
+    batches : list of int
+        The numbers of rows in the batch, over which dw sums.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        The layer's inputs, and its outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, input, batch, seed and `gradient`.
     """
     targets, size = as_devices(devices), whole_number(size, "size")
 
@@ -106,10 +144,30 @@ def small_gradients(
     seeds: Sequence[int] = (0,),
     size: int = 32,
 ) -> pd.DataFrame:
-    """The error of float16 dw when the incoming gradient is Gaussian times 2**power.
+    """The error of float16 dw when the incoming gradient is small.
 
-    Each `remedy` is "none", "loss scaling", or one of the device's modes. The error is against the
-    product of the gradient before its cast, so that the remedies compare.
+    The error is against the product of the gradient before its cast, so that the remedies compare.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    powers : list of int
+        The gradient is Gaussian times 2**power, from -60 up.
+    loss_scale : float
+        Loss scaling multiplies the gradient by this before its cast, and divides dw by it.
+    length : int
+        The number of rows in the batch, over which dw sums.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, seed, `gradient_size` and `remedy`: "none", "loss scaling", or a mode
+        of the device that converts to bfloat16.
     """
     length, size = whole_number(length, "length"), whole_number(size, "size")
 
@@ -151,8 +209,26 @@ def accumulator_bias(
     """The errors of a float32 dw on Gaussian data, and whether negating grad negates it.
 
     Half the sum of the two results is the part of the error that does not follow the sign.
-    `asymmetric_share` of the outputs have one, of which `low_share` are negative. `offset` is its
-    mean, over the root mean square of the whole error.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    batches : list of int
+        The numbers of rows in the batch, over which dw sums.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, batch and seed. `asymmetric_share` of the outputs have such a
+        part, of which `low_share` are negative. `offset` is its mean, over the root mean square of
+        the whole error.
     """
     targets, size = as_devices(devices), whole_number(size, "size")
 

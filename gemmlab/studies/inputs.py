@@ -54,9 +54,27 @@ def load_layer(
     sample_work: float | None = None,
     seed: int = 0,
 ) -> Layer:
-    """The product in the user's files, sampled to `sample_work` multiply-adds.
+    """The product in your tensor files, for the studies' `layer` or `inputs`.
 
-    Weights alone meet Gaussian activations. Without files, the layer is synthetic.
+    Parameters
+    ----------
+    tensors : path, list of paths or None
+        Files that `gl.load_tensors` reads. Weights alone meet Gaussian activations. With None, the
+        layer is synthetic.
+    operands : dict, optional
+        The tensors' names by role: "x", and "w" (out, in) or "b" (in, out). By default the names
+        and shapes in the files decide.
+    sample_work : float, optional
+        The most multiply-adds to spend on the product, whose outputs are sampled to fit. By default
+        all are kept.
+    seed : int
+        Of the sample, and of any synthetic operand.
+
+    Returns
+    -------
+    Layer
+        It has the sampled float64 operands `a` and `b`, the whole `shape` (M, K, N), and a
+        `description`.
     """
     _check_arguments(tensors, seed)
     if not tensors:
@@ -88,7 +106,22 @@ def stored_layer(
     sample_work: float | None = None,
     seed: int = 0,
 ) -> Layer:
-    """A quantised weight's values, with the files' activations if they fit, else Gaussian ones."""
+    """A quantised weight's values, with the files' activations if they fit, else Gaussian ones.
+
+    Parameters
+    ----------
+    weight : Quantized
+        Of the shape (out, in).
+    tensors : path or list of paths, optional
+        Files with a layer, whose activations are taken.
+    operands, sample_work, seed
+        As for `load_layer`.
+
+    Returns
+    -------
+    Layer
+        For the `inputs` of `weight_stages`, with the weight as its `stored`.
+    """
     _check_arguments(tensors, seed)
     if not isinstance(weight, Quantized):
         raise InputError("weight must come from gl.quantize, gl.unpack or gl.load_quantized")

@@ -42,10 +42,30 @@ def weight_stages(
 ) -> pd.DataFrame:
     """Normwise errors by stage, for each bit width, group size and symmetry, with device defaults.
 
-    Activations and scales are float16, and the true result is that of the unquantised weight. Group
-    sizes that do not divide K are left out; one of K is a scale for each channel. With `stored`,
-    the one input is the layer that holds its values, and the weight is taken as it is. A live
-    device's `accumulation` includes its output rounding.
+    Activations and scales are float16, and the true result is that of the unquantised weight.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    stored : Quantized, optional
+        A weight to take as it is. `inputs` is then its `stored_layer`.
+    group_sizes : list of int
+        Those that do not divide K are left out. K itself, a scale for each channel, is added.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The errors `quantisation`, `dequantisation`, `accumulation`, `output_rounding` and `total`.
+        A live device's `accumulation` includes its output rounding.
     """
     targets, rows = as_devices(devices), Rows()
     if stored and not all(isinstance(layer, Layer) for layer in as_list(inputs)):
@@ -88,7 +108,28 @@ def dequant_sweep(
     seeds: Sequence[int] = (0,),
     size: int = 32,
 ) -> pd.DataFrame:
-    """`Result.errors()` of float16 times symmetric int4, for each order and accumulator."""
+    """`Result.errors()` of float16 times symmetric int4, for each order and accumulator.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    lengths : list of int
+        The values of K, the number of terms in each sum.
+    group_size : int
+        The weights along K that share a float16 scale. It divides each K.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, input, K, seed, `accumulate` and `order`.
+    """
     targets, rows = as_devices(devices), Rows()
     for columns, layer in layers(inputs, lengths, seeds, size):
         weight = quantize(layer.b.T, "int4", group_size=group_size, scale_dtype="float16")

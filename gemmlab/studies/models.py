@@ -19,8 +19,22 @@ def model_drift(
 ) -> pd.DataFrame:
     """A Hugging Face model's forward pass in bfloat16 under `emulate`, layer by layer.
 
-    `distance` and `differing_share` are against the first device, and `normwise` against the model
-    in float32 on this CPU. The rows without a `layer` are those of the logits.
+    Parameters
+    ----------
+    devices : device or list of devices
+        Emulated ones. The others are compared with the first.
+    model : str
+        A causal language model's name on the hub, or its folder. It needs transformers.
+    text : str
+        What the model reads. The default is a short English paragraph.
+    tokens : int
+        The most tokens of it to take.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `distance` and `differing_share` are against the first device, and `normwise` against the
+        model in float32 on this CPU. The rows without a `layer` are those of the logits.
     """
     tokens, targets, rows = whole_number(tokens, "tokens"), as_devices(devices), Rows()
     tokenizer, network = load_model(model, torch.bfloat16)

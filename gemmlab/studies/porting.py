@@ -26,7 +26,18 @@ _RECIPES: dict[str, dict[str, Any]] = {
 
 
 def padded_operands(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """A layer's sampled a and b, with zeros along K and N up to sizes that scaled matmuls take."""
+    """A layer's sampled a and b, with zeros along K and N up to sizes that scaled matmuls take.
+
+    Parameters
+    ----------
+    layer : Layer
+        From `load_layer`.
+
+    Returns
+    -------
+    a, b : float64 arrays
+        K and N are multiples of 32.
+    """
     return padded(layer.a, layer.b)
 
 
@@ -35,8 +46,23 @@ def port_layer(
 ) -> pd.DataFrame:
     """For each FP8 recipe: how each device's output differs from that of `validated_on`.
 
-    A row has the shares of outputs that differ and that fail by default, the tolerance that a test
-    needs, and the `stage` whose signed error differs most between the two.
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    layer : Layer
+        From `load_layer`.
+    validated_on : str, path or device
+        The device whose output a test expects.
+    seeds : int
+        How many seeds `gl.tolerance` fits to, from 5 up.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device and `recipe`: the shares of outputs that differ and that fail by
+        default, the `atol` and `rtol` that a test needs, and the `stage` whose signed error differs
+        most between the two.
     """
     home, (a, b), rows = resolve(validated_on), padded_operands(layer), Rows()
     real = layer.b.shape[1] / b.shape[1]  # the padding's outputs always agree

@@ -10,7 +10,19 @@ from gemmlab.formats.records import get_format
 
 
 def units(device: str | os.PathLike[str] | Device) -> pd.DataFrame:
-    """One row for each unit of a profile: its parameters, its error bound a block, its evidence."""
+    """One row for each unit of a profile.
+
+    Parameters
+    ----------
+    device : str, path or device
+        An emulated one.
+
+    Returns
+    -------
+    pandas.DataFrame
+        Each unit's `rule` and parameters, the bound on the error that one block adds (`block_error`),
+        and its `evidence`.
+    """
     return pd.DataFrame(
         {
             "formats": ", ".join(get_format(name).short_name for name in entry.formats),

@@ -59,6 +59,27 @@ def scale_sweep(
     """The quantisation error when both tensors' scales are 2**margin times the one that fits.
 
     The products are exact, so no device takes part.
+
+    Parameters
+    ----------
+    formats : str or list of str
+        The FP8, FP6 or FP4 formats to quantise to.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    margins : list of float
+        In binades, from -256 to 256. Below 0, the largest values saturate.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each input, seed, format and margin: the `normwise` error, and the shares of the
+        operands' values that `saturated` and `underflowed`.
     """
     rows = []
     for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
@@ -80,7 +101,22 @@ def format_comparison(
 ) -> pd.DataFrame:
     """The quantisation error of tensor-wise scaling by FP8 format and target, with exact products.
 
-    `differing` is the share of outputs, rounded to bfloat16, that differ from e4m3fn's at 448.
+    Parameters
+    ----------
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each input, seed, format and `target`, with the `normwise` error. `differing` is
+        the share of outputs, rounded to bfloat16, that differ from e4m3fn's at 448.
     """
     rows = []
     for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
@@ -109,8 +145,26 @@ def recipe_comparison(
     """Each recipe's normwise error against the unquantised product, stage by stage.
 
     Accumulation is torch's default, and the output is bfloat16, or float32 where that is refused.
-    `quantisation` needs no device; the other stages are NaN where the device refuses the recipe. A
-    live device's `accumulation` includes its output rounding.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, input, seed and `recipe`. `quantisation` needs no device;
+        `accumulation`, `output_rounding` and `total` are NaN where the device refuses the recipe. A
+        live device's `accumulation` includes its output rounding.
     """
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
@@ -147,7 +201,28 @@ def accumulation_sweep(
     seeds: Sequence[int] = (0,),
     size: int = 32,
 ) -> pd.DataFrame:
-    """`Result.errors()` of tensor-wise e4m3 into float32, with fast accumulation and without."""
+    """The errors of tensor-wise e4m3 into float32, with fast accumulation and without.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
+    lengths : list of int
+        The values of K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, input, K, seed and `accumulation` ("fast" or "default"). `normwise`
+        and `bias` are those of `Result.errors()`, and `quantisation` is the normwise error that the
+        quantised operands bring.
+    """
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
     for columns, layer in layers(inputs, lengths, seeds, size):

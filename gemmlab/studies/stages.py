@@ -22,10 +22,22 @@ _ARITHMETIC = (UNIT, SCHEDULE, EPILOGUE, UNSEEN)
 def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> pd.DataFrame:
     """`explain`'s stages in three groups, normwise against the exact product of the given layer.
 
-    `input_rounding` is the cast's, with the library's conversions; `arithmetic` is the device's up
-    to its accumulator; `output_rounding` is the last step's. Signed, they add up to `total`; their
-    norms do not. A live device shows only its output, so its `arithmetic` is all that follows the
-    cast.
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    layer : Layer
+        From `load_layer`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device and format. `input_rounding` is the cast's error, with the library's
+        conversions; `arithmetic` is the device's up to its accumulator; `output_rounding` is the
+        last rounding's. Signed, they add up to `total`; their norms do not. A live device shows
+        only its output, so its `arithmetic` is all that follows the cast.
     """
     targets = as_devices(devices)
     truth = exact_matmul(layer.a, layer.b).numpy()

@@ -55,8 +55,29 @@ def error_sweep(
 ) -> pd.DataFrame:
     """`Result.errors()` of a size×K×size product for each combination, with the unit's bounds.
 
-    The `variant` is "accumulator" (float32 output, or float64), "own type" (the operands' type),
-    "float16 accumulation", or "converted beforehand" (tf32 operands that are already tf32 values).
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which is cut to its first K features.
+    lengths : list of int
+        The values of K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+    variant : str
+        "accumulator" (a float32 output, or float64), "own type" (the operands' type), "float16
+        accumulation", or "converted beforehand" (tf32 operands that are already tf32 values).
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each device, format, input, K and seed, with the measures, `worst_case_bound` and
+        `probabilistic_bound`.
     """
     variant, targets = choose("variant", variant, VARIANTS), as_devices(devices)
     size = whole_number(size, "size")
@@ -79,7 +100,29 @@ def ulp_distribution(
     seeds: Sequence[int] = (0,),
     size: int = 32,
 ) -> pd.DataFrame:
-    """The share of outputs, in the operands' own type, that are off by more than `ulps`."""
+    """The share of outputs, in the operands' own type, that are off by more than `ulps`.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which is cut to its first K features.
+    length : int
+        K, the number of terms in each sum.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+
+    Returns
+    -------
+    pandas.DataFrame
+        For each product, a row for each threshold `ulps`, half a binade apart, with its
+        `share_beyond`.
+    """
     length, size = whole_number(length, "length"), whole_number(size, "size")
 
     def trial(input: str | Layer, k: int, seed: int, format: str, device: AnyDevice) -> Any:
@@ -106,11 +149,35 @@ def split_sweep(
     size: int = 32,
     variant: str = "own type",
 ) -> pd.DataFrame:
-    """Errors for each count of splits and each reduction. `variant` is that of `error_sweep`.
+    """`Result.errors()` for each count of splits and each reduction.
 
-    `splits` is the count of chains that K has room for. A live library chooses for itself, so its
-    rows have no count, and torch's flag on or off in place of a reduction. ROCm's libraries never
-    get that flag, so they have one row.
+    A live library chooses for itself, so its rows have no count, and torch's flag on or off in
+    place of a reduction. ROCm's libraries never get that flag, so they have one row.
+
+    Parameters
+    ----------
+    devices : device or list of devices
+        Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    formats : str or list of str
+        The operands' formats. None means all those of the first device.
+    inputs : str, list of str or layer
+        Families of `gl.draw`, or a layer from `load_layer`, which is cut to its first K features.
+    length : int
+        K, the number of terms in each sum.
+    splits : list of int
+        The counts of chains to ask for.
+    seeds : list of int
+        The experiment is repeated with each seed, from 0 up.
+    size : int
+        M and N: each product has size × size outputs.
+    variant : str
+        As for `error_sweep`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        For each product, a row for each `reduction` and each count of chains that K has room for
+        (`splits`).
     """
     targets, rows = as_devices(devices), Rows()
     length, size = whole_number(length, "length"), whole_number(size, "size")
@@ -142,7 +209,22 @@ def split_sweep(
 def growth_exponents(
     table: pd.DataFrame, *, measure: str = "normwise", from_k: int = 256
 ) -> pd.Series:
-    """The least-squares p in measure ∝ K**p, by device, format and input, or NaN."""
+    """The least-squares p in measure ∝ K**p, fitted to the median at each K.
+
+    Parameters
+    ----------
+    table : pandas.DataFrame
+        With the columns device, format, input and k, as from `error_sweep`.
+    measure : str
+        The column to fit.
+    from_k : int
+        The least K to include.
+
+    Returns
+    -------
+    pandas.Series
+        p by device, format and input. It is NaN with fewer than two finite points above zero.
+    """
 
     def slope(group: pd.DataFrame) -> float:
         points = group.groupby("k")[measure].median()

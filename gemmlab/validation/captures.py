@@ -30,7 +30,20 @@ _FP8_FROM_ZERO = {("h100", "fp32")}
 
 
 def replay_captures(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """One row for each set under `folder`: how many results the emulator matches bit for bit."""
+    """One row for each set under `folder`: how many results the emulator matches bit for bit.
+
+    Parameters
+    ----------
+    folder : str or path
+        It holds dot products recorded on GPUs, at any depth, in Khattak and Mikaitis's format:
+        files such as a_H100_fp16.txt.
+
+    Returns
+    -------
+    pandas.DataFrame
+        For each set and accumulator: the counts of `results` and `matches`, and the
+        `first_mismatch`.
+    """
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise InputError(f"cannot read captures from {root}: there is no such folder")

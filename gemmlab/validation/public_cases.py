@@ -25,7 +25,13 @@ class Case:
 
 
 def public_cases() -> pd.DataFrame:
-    """One row for each published value, with the emulated value and whether the two agree."""
+    """One row for each published value, with the emulated value and whether the two agree.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The `case` and its `gpu`, the values `seen` and `emulated`, the `verdict` and the `source`.
+    """
     rows = []
     for case in CASES:
         for gpu, profile, seen in case.seen:

@@ -30,10 +30,23 @@ PathLike = str | os.PathLike[str]
 def verify_recording(path: PathLike, device: PathLike | Device) -> pd.DataFrame:
     """One row for each recorded case: whether the profile gives its bits, and under what schedule.
 
-    A case that one chain does not reproduce is tried with up to 64 splits and each reduction.
-    `matching_share` is under the schedule found, or else the default. Any NaN equals any other. A
-    case is "declined" if it allowed TF32 or float16 accumulation and the library used float32. The
-    table's `attrs["machine"]` describes what was recorded, and `attrs["skipped"]` what was not.
+    A case that one chain does not reproduce is tried with up to 64 splits and each reduction. Any
+    NaN equals any other.
+
+    Parameters
+    ----------
+    path : str or path
+        A file from `gemmlab record`.
+    device : str, path or device
+        The emulated device to replay it on.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `verdict` is "matches", "differs", "not modelled", or "declined" if the case allowed TF32 or
+        float16 accumulation and the library used float32. `matching_share` is under the schedule
+        found, or else the default. `attrs["machine"]` describes what was recorded, and
+        `attrs["skipped"]` what was not.
     """
     recording, target = read_recording(path), registry.device(device)
     table = pd.DataFrame(_verify(case, target) for case in recording.cases)

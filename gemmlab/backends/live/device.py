@@ -87,10 +87,20 @@ class LiveDevice:
 def live_device(
     name: str | torch.device, *, reduced_precision_reduction: bool = True
 ) -> LiveDevice:
-    """The torch device "cpu", "cuda" or "cuda:N" (ROCm too). It never falls back to another.
+    """A real device, on which the operators call torch's kernels. Its library chooses the schedule.
 
-    The library chooses the schedule. `reduced_precision_reduction`, on by default as in torch,
-    lets it round split-K partial sums to a 16-bit output type; only cuBLAS can be told not to.
+    Parameters
+    ----------
+    name : str or torch.device
+        "cpu", "cuda" or "cuda:N", on ROCm too. It never falls back to another.
+    reduced_precision_reduction : bool
+        Let the library round split-K partial sums to a 16-bit output type, as torch does by
+        default. Only cuBLAS can be told not to.
+
+    Returns
+    -------
+    LiveDevice
+        To pass as an operator's `device`.
     """
     if not isinstance(reduced_precision_reduction, bool):
         raise InputError(
