@@ -20,7 +20,7 @@ def units(device: str | os.PathLike[str] | Device) -> pd.DataFrame:
     Returns
     -------
     pandas.DataFrame
-        Each unit's `rule` and parameters, the bound on the error that one block adds (`block_error`),
+        Each unit's `rule` and parameters, the error bound for one block (`block_error`),
         and its `evidence`.
     """
     return pd.DataFrame(
