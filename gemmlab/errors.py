@@ -4,7 +4,8 @@ import difflib
 import inspect
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -48,7 +49,7 @@ def choose(kind: str, name: object, valid: Iterable[str]) -> str:
     """The valid name that `name` spells, whatever its letter case and separators."""
     choices = list(valid)
     for choice in choices:
-        if isinstance(name, str) and _plain(name) == _plain(choice):
+        if isinstance(name, str) and plain_name(name) == plain_name(choice):
             return choice
     raise unknown_name(kind, name, choices)
 
@@ -58,6 +59,15 @@ def require_columns(table: Any, names: Iterable[object]) -> None:
     for name in names:
         if name is not None and name not in table.columns:
             raise unknown_name("column", name, map(str, table.columns))
+
+
+@contextmanager
+def prefixed(failure: str) -> Iterator[None]:
+    """Raise an InputError or an OSError of the block as the InputError "failure: cause"."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"{failure}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def first_line(error: BaseException) -> str:
@@ -75,5 +85,6 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
+    """A name in lower case, with underscores for its hyphens and spaces."""
     return name.strip().lower().replace("-", "_").replace(" ", "_")

@@ -16,7 +16,7 @@ from gemmlab.errors import InputError, NotModelledError, RefusedError
 from gemmlab.formats.records import get_format, storage_format
 from gemmlab.ops.auxiliary import solve_auxiliary
 from gemmlab.ops.batch_norm import read_statistics
-from gemmlab.ops.dispatch import DeviceLike, resolve
+from gemmlab.ops.dispatch import DeviceLike
 from gemmlab.ops.geometry import read_axes, read_sizes
 from gemmlab.ops.operands import read_flag, read_operand
 from gemmlab.ops.result import Result
@@ -177,7 +177,7 @@ def relu(x: object, *, device: DeviceLike, dtype: object = None) -> Result:
         In the operands' type.
     """
     operand = _read(x, "x", dtype)
-    return solve_auxiliary(Auxiliary("relu", {"x": operand}, operand.values.shape), resolve(device))
+    return solve_auxiliary(Auxiliary("relu", {"x": operand}, operand.values.shape), device)
 
 
 def batch_norm(
@@ -220,7 +220,7 @@ def batch_norm(
         )
     given = {"mean": mean, "var": var, "gamma": gamma, "beta": beta, "eps": eps}
     statistics = read_statistics(given, operand.values.shape[1], operand.format, dtype is not None)
-    return solve_auxiliary(statistics.operation(operand), resolve(device))
+    return solve_auxiliary(statistics.operation(operand), device)
 
 
 def max_pool2d(
@@ -371,7 +371,7 @@ def reshape(x: object, shape: Sequence[int], *, device: DeviceLike, dtype: objec
             f"elements, to {shape!r}: the sizes must multiply to that, and only one may be -1"
         ) from None
     operation = Auxiliary("reshape", {"x": operand}, found, {"shape": list(found)})
-    return solve_auxiliary(operation, resolve(device))
+    return solve_auxiliary(operation, device)
 
 
 def _read(x: object, name: str, dtype: object) -> Operand:
@@ -398,7 +398,7 @@ def _binary(name: str, a: object, b: object, device: DeviceLike, dtype: object) 
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise InputError(f"the shapes {shapes[0]} and {shapes[1]} do not broadcast") from None
-    return solve_auxiliary(Auxiliary(name, {"a": first, "b": second}, shape), resolve(device))
+    return solve_auxiliary(Auxiliary(name, {"a": first, "b": second}, shape), device)
 
 
 def _read_images(x: object, dtype: object) -> Operand:
@@ -429,14 +429,12 @@ def _pool(
     axes = read_axes((height, width), tuple(window), window if stride is None else stride, pads, 1)
     attrs = {"kernel_size": window, "stride": [axis.stride for axis in axes], "padding": pads}
     shape = (*leading, *(axis.outputs for axis in axes))
-    return solve_auxiliary(Auxiliary(name, {"x": operand}, shape, attrs | more), resolve(device))
+    return solve_auxiliary(Auxiliary(name, {"x": operand}, shape, attrs | more), device)
 
 
 def _global_pool(
     name: str, x: object, keepdims: object, device: DeviceLike, dtype: object
 ) -> Result:
     operand, keep = _read_images(x, dtype), read_flag(keepdims, "keepdims")
-    shape = operand.values.shape[:-2] + (1, 1) * keep
-    return solve_auxiliary(
-        Auxiliary(name, {"x": operand}, shape, {"keepdims": keep}), resolve(device)
-    )
+    shape = operand.values.shape[:-2] + ((1, 1) if keep else ())
+    return solve_auxiliary(Auxiliary(name, {"x": operand}, shape, {"keepdims": keep}), device)

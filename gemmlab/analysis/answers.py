@@ -13,7 +13,7 @@ from gemmlab.compiling import uninterrupted
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_ROWS = 40
+_LOOK = {"index": False, "float_format": "{:.3g}".format, "max_rows": 40, "na_rep": "–"}
 _NOT_SHOWN = ["unit_evidence", "library_evidence"]
 
 
@@ -41,19 +41,11 @@ class Answer(ABC):
         return _plain({"summary": self.summary, **self._parts()})
 
     def __repr__(self) -> str:
-        tables = (
-            table.to_string(index=False, float_format=_short, max_rows=_MOST_ROWS, na_rep="–")
-            for table in self._shown()
-        )
+        tables = (table.to_string(**_LOOK) for table in self._shown())
         return "\n\n".join([self.summary, *tables])
 
     def _repr_html_(self) -> str:
-        tables = (
-            table.to_html(
-                index=False, float_format=_short, max_rows=_MOST_ROWS, na_rep="–", border=0
-            )
-            for table in self._shown()
-        )
+        tables = (table.to_html(**_LOOK, border=0) for table in self._shown())
         lines = (f"<p>{html.escape(line)}</p>" for line in self.summary.splitlines())
         return "".join([*lines, *tables])
 
@@ -78,10 +70,6 @@ def percent(share: float) -> str:
     while 0 < share < 1 and float(f"{share:.{digits}g}") == 1:
         digits += 1
     return f"{100 * share:.{digits}g}%"
-
-
-def _short(value: float) -> str:
-    return f"{value:.3g}"
 
 
 def _plain(value: Any) -> Any:

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmlab.analysis.rows import AnyDevice
+from gemmlab.analysis.rows import AnyDevice, own_format
 from gemmlab.devices import registry
-from gemmlab.devices.device import Device
 from gemmlab.errors import InputError, choose, warn
 from gemmlab.formats.cast import cast
-from gemmlab.formats.records import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
+from gemmlab.formats.records import E2M1, E4M3, get_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values, require_dense
 from gemmlab.ops.dequant import dequant_problem
@@ -49,7 +48,6 @@ _KEYWORDS = {
 _FP8_QUANTISER = ("target", "margin", "power_of_two")
 _INTEGER_QUANTISER = ("group_size", "symmetric")
 _FP4_RECIPES = ("mxfp4", "nvfp4")
-_FP8_FAMILIES = {E4M3: 0, E4M3FNUZ: 0, E5M2: 1, E5M2FNUZ: 1}
 
 
 @dataclass(frozen=True)
@@ -123,11 +121,11 @@ class Computation:
         if self.kind == "scaled_mm":
             return _ported(self._scaled(device, options), device)
         if "dtype" in options:
-            options["dtype"] = [_own_format(fmt, device) for fmt in format_pair(options["dtype"])]
+            formats = format_pair(options["dtype"])
+            options["dtype"] = [fmt and own_format(fmt, device) for fmt in formats]
         c = options.pop("bias", options.pop("c", None))
-        alpha, beta = options.pop("alpha", 1), options.pop("beta", int(c is not None))
         given = Options(device, **options)
-        return _ported(library_problem(self.kind, self.a, self.b, c, alpha, beta, given), device)
+        return _ported(library_problem(self.kind, self.a, self.b, c, given), device)
 
     def ideal(self) -> ProductReference:
         """The meaning of the operands as they were given, before any cast or quantisation."""
@@ -152,7 +150,7 @@ class Computation:
     def _dequantising(self, device: AnyDevice, options: dict[str, Any]) -> Problem:
         weight = self.b
         if self.recipe:
-            how = {key: options.pop(key) for key in _INTEGER_QUANTISER if key in options}
+            how = _taken(options, _INTEGER_QUANTISER)
             if "group_size" not in how:
                 how["granularity"] = "channel"
             stored = options.get("dtype") or getattr(self.a, "dtype", "float32")
@@ -168,15 +166,16 @@ class Computation:
     def _scaled(self, device: AnyDevice, options: dict[str, Any]) -> Problem:
         a, b = self.a, self.b
         output = get_format(options["out_dtype"])
-        options["out_dtype"] = _own_format(output, device)
+        options["out_dtype"] = own_format(output, device)
         if self.recipe is None:
             if self.is_linear and getattr(options.get("scale_b"), "ndim", 0) == 2:
                 options["scale_b"] = options["scale_b"].T  # it lies as the weight does
-            return scaled_problem(a, b.T if self.is_linear else b, **options)
+            shared = Options(device, **_taken(options, _SHARED))
+            return scaled_problem(a, b.T if self.is_linear else b, shared, **options)
 
-        how = {key: options.pop(key) for key in _FP8_QUANTISER if key in options}
+        how = _taken(options, _FP8_QUANTISER)
         formats = [
-            _own_format(fmt or E4M3, device) for fmt in format_pair(options.pop("dtype", None))
+            own_format(fmt or E4M3, device) for fmt in format_pair(options.pop("dtype", None))
         ]
         left, right, _ = lower(_exact(a, "a"), _exact(b, "b"), linear=self.is_linear)
         left = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
@@ -191,7 +190,12 @@ class Computation:
             b = quantize(right, formats[1], granularity=second, axis=0, **how)
         if "bias" in options:
             options["bias"] = cast(options["bias"], "bfloat16" if output.bits == 8 else output)
-        return scaled_problem(a, b, **options)
+        return scaled_problem(a, b, Options(device, **_taken(options, _SHARED)), **options)
+
+
+def _taken(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """Remove the entries that have these keys, and return them."""
+    return {key: options.pop(key) for key in keys if key in options}
 
 
 def _operator(op: str | Callable[..., Any]) -> str:
@@ -217,13 +221,6 @@ def _exact(x: object, name: str) -> np.ndarray:
     return x.dequantize("float64").numpy() if isinstance(x, Quantized) else read_values(x, name)[0]
 
 
-def _own_format(fmt: Format | None, device: AnyDevice) -> Format | None:
-    """The device's own format of an FP8 family."""
-    if fmt not in _FP8_FAMILIES or (isinstance(device, Device) and fmt.name in device.formats):
-        return fmt
-    return get_format(device.fp8_formats[_FP8_FAMILIES[fmt]])
-
-
 def _ported(problem: Problem, device: AnyDevice) -> Problem:
     """With FP8 codes in the device's own format.
 
@@ -232,9 +229,9 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
     """
     for side, (name, view) in enumerate([("a", "left"), ("b", "right")]):
         operand: Operand = getattr(problem, name)
-        fmt = _own_format(operand.format, device)
+        fmt = own_format(operand.format, device)
         scaling = problem.scaling if isinstance(problem, Scaled) else None
-        if fmt is None or fmt == operand.format:
+        if fmt == operand.format:
             continue
         factor = np.float32(2.0 ** (fmt.min_exponent - operand.format.min_exponent))
         if not scaling or scaling.inner or (np.abs(operand.values) * factor > fmt.max_value).any():
@@ -249,4 +246,4 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
             pair = np.asarray(first), np.asarray(second)
             changes["scaling"] = replace(scaling, given=pair, outer=pair)
         problem = replace(problem, **changes)
-    return problem.with_epilogue(output=_own_format(problem.output, device) or problem.output)
+    return problem.with_epilogue(output=own_format(problem.output, device))

@@ -173,5 +173,6 @@ def _summary(table: pd.DataFrame, nonfinite_references: int) -> str:
         )
     if nonfinite_references:
         lines.append(f"The truth itself is infinite or NaN at {nonfinite_references} outputs.")
-        lines += [f"On {total.device} no output departs from it."] * (len(lines) == 1)
+        if len(lines) == 1:
+            lines.append(f"On {total.device} no output departs from it.")
     return "\n".join(lines) or f"On {total.device} every output is exact."

@@ -17,6 +17,8 @@ from gemmlab.formats.tensors import read_values
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
+from gemmlab.quant.quantized import spread
+from gemmlab.quant.scales import block_max
 
 LOSSY_PARTIALS = "split-K partial sums kept in the output type"
 FLUSH = "subnormal operands flushed to zero"
@@ -118,7 +120,7 @@ def _other_target(computation: Computation, problem: Problem, device: Device) ->
         # Halving the target changes only the codes' exponents.
         if target != meant and 2 * target != meant:
             other = computation.varied(target=target).problem(device)
-            alike = ", which rounds as 448 does," * (target == 224)
+            alike = ", which rounds as 448 does," if target == 224 else ""
             yield Mistake(f"scaled to {target}{alike} in place of {meant:g}", other)
 
 
@@ -139,9 +141,6 @@ def _zero_amax(computation: Computation, problem: Scaled) -> Iterator[Mistake]:
 def _plant_nan(
     codes: np.ndarray, given: np.ndarray, fmt: Format, block: int | None, lines: int | None
 ) -> np.ndarray:
-    amax, sides = np.abs(given), (lines or len(given), block or given.shape[1])
-    for axis, side in enumerate(sides):
-        starts = np.arange(0, given.shape[axis], side)
-        largest = np.maximum.reduceat(amax, starts, axis)
-        amax = np.take(largest, np.arange(given.shape[axis]) // side, axis)
+    sides = (lines or len(given), block or given.shape[1])
+    amax = spread(block_max(np.abs(given), sides), sides, given.shape)
     return np.where(amax < fmt.max_value / FLOAT32.max_value, np.float32(np.nan), codes)

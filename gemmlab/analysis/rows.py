@@ -1,20 +1,19 @@
 """What the tables of studies and analyses have in common."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import pandas as pd
-
 from gemmlab.backends.choice import AnyDevice
-from gemmlab.errors import InputError, NotModelledError, RefusedError
+from gemmlab.errors import InputError
 from gemmlab.evidence import Plan, weakest
-from gemmlab.formats.records import fp8_pair, get_format
+from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
 
 Devices = DeviceLike | Sequence[DeviceLike]
+
+_FP8_FAMILIES = {E4M3: 0, E4M3FNUZ: 0, E5M2: 1, E5M2FNUZ: 1}  # places in `fp8_formats`
 
 
 def as_devices(devices: Devices) -> list[AnyDevice]:
@@ -24,26 +23,30 @@ def as_devices(devices: Devices) -> list[AnyDevice]:
     return [resolve(device) for device in (devices if many else [devices])]  # type: ignore
 
 
-def format_names(formats: Sequence[str] | str | None, devices: list[AnyDevice]) -> list[str]:
+def format_names(formats: Sequence[str] | str | None, devices: Devices) -> list[str]:
     """The formats by their full names; None means those of the first device."""
-    chosen = [formats] if isinstance(formats, str) else formats
-    return [get_format(name).name for name in (devices[0].formats if chosen is None else chosen)]
+    chosen = as_devices(devices)[0].formats if formats is None else as_list(formats)
+    return [get_format(name).name for name in chosen]
+
+
+def own_format(fmt: Format, device: AnyDevice) -> Format:
+    """The format itself; or for an e4m3 or e5m2 that the device lacks, its vendor's."""
+    if fmt not in _FP8_FAMILIES or fmt.name in device.formats:
+        return fmt
+    return get_format(device.fp8_formats[_FP8_FAMILIES[fmt]])
 
 
 def device_formats(formats: Sequence[str] | str | None, device: AnyDevice) -> list[str]:
     """The full names of these formats of a device; None means all. e4m3 and e5m2 are its own."""
     chosen = []
-    for name in format_names(formats, [device]):
-        for pair in (fp8_pair(False), fp8_pair(True)):
-            if name in pair and name not in device.formats:
-                own = device.fp8_formats[pair.index(name)]
-                name = own if own in device.formats else name
-        if name not in device.formats:
+    for name in format_names(formats, device):
+        own = own_format(get_format(name), device).name
+        if own not in device.formats:
             raise InputError(
                 f"formats: {device.name} has no unit for {name}. "
                 f"Choose from {', '.join(device.formats)}"
             )
-        chosen.append(name)
+        chosen.append(own)
     return list(dict.fromkeys(chosen))
 
 
@@ -79,8 +82,8 @@ def by_label(devices: Devices) -> dict[str, AnyDevice]:
     found: dict[str, AnyDevice] = {}
     for device in as_devices(devices):
         if device not in found.values():
-            twins = sum(other.name == device.name for other in found.values())
-            found[label(device) + f" #{twins + 1}" * bool(twins)] = device
+            number = 1 + sum(other.name == device.name for other in found.values())
+            found[f"{label(device)} #{number}" if number > 1 else label(device)] = device
     return found
 
 
@@ -89,30 +92,3 @@ def evidence_columns(plan: Plan | None) -> dict[str, str]:
         return {"unit_evidence": "", "library_evidence": ""}
     library = weakest(plan[stage]["evidence"] for stage in plan if stage != "unit")
     return {"unit_evidence": plan["unit"]["evidence"], "library_evidence": library}
-
-
-class Rows:
-    """Collects a table. What a device cannot run goes to the table's `attrs["not_run"]`."""
-
-    def __init__(self) -> None:
-        self._rows: list[dict[str, Any]] = []
-        self._not_run: dict[tuple[str, str], None] = {}
-
-    def add(self, device: AnyDevice, plan: Plan | None, **columns: Any) -> None:
-        """Without a plan, the row holds nothing that the device computed, and has no labels."""
-        self._rows.append({"device": label(device), **columns, **evidence_columns(plan)})
-
-    @contextmanager
-    def attempt(self, device: AnyDevice, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (RefusedError, NotModelledError):
-            self.leave_out(device, what)
-
-    def leave_out(self, device: AnyDevice, what: str) -> None:
-        self._not_run[label(device), what] = None
-
-    def table(self) -> pd.DataFrame:
-        table = pd.DataFrame(self._rows)
-        table.attrs["not_run"] = list(self._not_run)
-        return table

@@ -23,12 +23,9 @@ class Sample:
     columns: np.ndarray
     shape: tuple[int, int]
 
-    @property
-    def is_whole(self) -> bool:
-        return (len(self.rows), len(self.columns)) == self.shape
-
     def __str__(self) -> str:
-        return "all" if self.is_whole else f"{len(self.rows)}×{len(self.columns)} sample"
+        size = len(self.rows), len(self.columns)
+        return "all" if size == self.shape else "{}×{} sample".format(*size)
 
 
 def read_work(work: object) -> float | None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gemmlab.errors import InputError
 from gemmlab.formats.tensors import read_values
-from gemmlab.metrics.summary import ratio, rms
+from gemmlab.metrics import summary
 
 
 def normwise(error: object, reference: object) -> float:
@@ -29,4 +29,4 @@ def normwise(error: object, reference: object) -> float:
             f"error and reference must have one shape, with outputs in it, not {top.shape} and "
             f"{bottom.shape}"
         )
-    return float(ratio(np.array(rms(top)), np.array(rms(bottom))))
+    return summary.normwise(top, bottom)

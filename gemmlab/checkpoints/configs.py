@@ -42,33 +42,27 @@ def read_config(folder: Path) -> Config:
     for part in (part for part in parts if isinstance(part, dict)):
         for key, value in part.items():
             value = value.strip().lower() if isinstance(value, str) else value
-            key = (
-                "format"
-                if key == "version" and value in _AWQ_VERSIONS
-                else str(_OLDER_NAMES.get(key, key))
-            )
-            if key in _MUST_AGREE and value is not None and key in config and config[key] != value:
+            key = _OLDER_NAMES.get(key, key)
+            if key == "version" and value in _AWQ_VERSIONS:
+                key = "format"
+            if value is None:
+                continue
+            if key in _MUST_AGREE and config.get(key, value) != value:
                 raise InputError(
                     f"its configuration files give {key} as {config[key]!r} and {value!r}"
                 )
-            config |= {} if value is None else {key: value}
+            config[key] = value
     if not config:
         raise InputError(
             "it has no config.json with a quantization_config, and no quantize_config.json"
         )
-    config["quant_method"] = (
-        str(config.get("quant_method", "not given")).strip().lower().replace("_", "-")
-    )
-    if config["quant_method"] not in METHODS:
-        raise InputError(
-            f"its quant_method is {config['quant_method']!r}; {', '.join(METHODS)} are supported"
-        )
-    if config["quant_method"] == "compressed-tensors" and config.get("format") not in (
-        "pack-quantized",
-        "mixed-precision",
-    ):
-        raise InputError(f"its format is {config.get('format')!r}; pack-quantized is supported")
-    return config
+    method = str(config.get("quant_method", "not given")).replace("_", "-")
+    if method not in METHODS:
+        raise InputError(f"its quant_method is {method!r}; {', '.join(METHODS)} are supported")
+    layout = config.get("format")
+    if method == "compressed-tensors" and layout not in ("pack-quantized", "mixed-precision"):
+        raise InputError(f"its format is {layout!r}; pack-quantized is supported")
+    return config | {"quant_method": method}
 
 
 def decode(
@@ -105,16 +99,13 @@ def _gptq_version(config: Config, tensors: dict[str, Any]) -> int:
     middle, stored = 1 << (bits - 1), np.unique(zeros).tolist()
     # A symmetric layer's zero points all mean the middle code, which version 1 stores less one.
     by_zeros = {(middle - 1,): 1, (middle,): 2}.get(tuple(stored))
-    hint = (
-        f"; its stored zero points are all {stored[0]}, as in version {by_zeros}"
-        if by_zeros
-        else ""
-    )
     version = {"gptq": 1, "gptq_v2": 2}.get(str(stated))
     if version is None or (config.get("sym") and by_zeros not in (None, version)):
         says = f"says GPTQ version {version}" if version else "does not say its GPTQ version"
+        if by_zeros:
+            says += f"; its stored zero points are all {stored[0]}, as in version {by_zeros}"
         raise InputError(
-            f"it {says}{hint}. The versions' zero points differ by one: pass gptq_version=1 "
+            f"it {says}. The versions' zero points differ by one: pass gptq_version=1 "
             "(AutoGPTQ's) or 2"
         )
     return version
@@ -123,11 +114,8 @@ def _gptq_version(config: Config, tensors: dict[str, Any]) -> int:
 def _decode_compressed(config: Config, tensors: dict[str, Any]) -> Quantized:
     """Decode by each scheme of the configuration that this layer's shapes fit. They must agree."""
     groups = config.get("config_groups")
-    schemes = (
-        [g.get("weights") for g in groups.values() if isinstance(g, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
+    listed = groups.values() if isinstance(groups, dict) else ()
+    schemes = (group.get("weights") for group in listed if isinstance(group, dict))
     readings, faults = {}, []
     if config.get("transform_config"):
         warn("the checkpoint has a transform_config: its weights may expect rotated activations")

@@ -32,14 +32,11 @@ class _Reader:
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self.stream, self.size = stream, size
 
-    def require(self, count: int) -> None:
+    def read(self, count: int) -> bytes:
         if (end := self.stream.tell() + count) > self.size:
             raise InputError(
                 f"it is truncated or damaged: it has {self.size} bytes, and needs {end}"
             )
-
-    def read(self, count: int) -> bytes:
-        self.require(count)
         return self.stream.read(count)
 
     def number(self, code: str) -> int:

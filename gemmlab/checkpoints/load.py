@@ -2,14 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from gemmlab.checkpoints import configs
 from gemmlab.checkpoints.gguf import load_gguf_layer
 from gemmlab.checkpoints.names import find_layer
-from gemmlab.checkpoints.shards import locate_tensors, read_tensor
-from gemmlab.errors import InputError, warn
+from gemmlab.checkpoints.shards import folder_of, locate_tensors, read_tensor
+from gemmlab.errors import InputError, prefixed, warn
 from gemmlab.quant.quantized import Quantized
 
 
@@ -47,11 +48,12 @@ def load_quantized(
     place = Path(path).expanduser()
     if gptq_version not in (None, 1, 2):
         raise InputError(f"gptq_version is 1 or 2, not {gptq_version!r}")
-    try:
+    for_gptq: dict[str, Any] = {"gptq_version": gptq_version, "wrap_zeros": wrap_zeros}
+    with prefixed(f"cannot load {place}"):
         if not place.exists():
             raise InputError("there is no such file or folder")
         if place.is_file() and place.suffix.lower() == ".gguf":
-            _warn_if_given("GGUF", gptq_version, wrap_zeros)
+            _warn_if_given("GGUF", for_gptq)
             return load_gguf_layer(place, str(layer))
         if place.is_file() and place.suffix.lower() != ".safetensors":
             raise InputError("a checkpoint is a folder of .safetensors files, or a .gguf file")
@@ -61,36 +63,30 @@ def load_quantized(
             and (inside := sorted(place.glob("*.gguf")))
         ):
             raise InputError(f"name one of its files, such as {inside[0]}")
-        return _load_from_shards(place, layer, gptq_version, wrap_zeros)
-    except InputError as error:
-        raise InputError(f"cannot load {place}: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot load {place}: {error.strerror}") from None
+        return _load_from_shards(place, layer, for_gptq)
 
 
-def _load_from_shards(
-    place: Path, layer: str, gptq_version: int | None, wrap_zeros: bool | None
-) -> Quantized:
-    config = configs.read_config(place if place.is_dir() else place.parent)
+def _load_from_shards(place: Path, layer: str, for_gptq: dict[str, Any]) -> Quantized:
+    config = configs.read_config(folder_of(place))
     tensors = {name.rpartition(".")[2]: x for name, x in layer_tensors(place, layer).items()}
     parts = {name: x for name, x in tensors.items() if name in configs.WEIGHT_PARTS}
-    weight = configs.decode(config, parts, gptq_version, wrap_zeros)
+    weight = configs.decode(config, parts, **for_gptq)
     if config["quant_method"] != "gptq":
-        _warn_if_given(config["quant_method"], gptq_version, wrap_zeros)
+        _warn_if_given(config["quant_method"], for_gptq)
     if others := [name for name in tensors if name not in parts]:
         warn(f"only the weight of {layer} is loaded, and not its {', '.join(others)}")
     return weight
 
 
-def _warn_if_given(method: str, gptq_version: int | None, wrap_zeros: bool | None) -> None:
-    for name, value in [("gptq_version", gptq_version), ("wrap_zeros", wrap_zeros)]:
+def _warn_if_given(method: str, for_gptq: dict[str, Any]) -> None:
+    for name, value in for_gptq.items():
         if value is not None:
             warn(f"{name} is not used: it is for GPTQ, and this checkpoint is {method}")
 
 
 def layer_tensors(place: Path, layer: str) -> dict[str, torch.Tensor]:
     """The tensors of one quantised layer of a safetensors checkpoint, by their full names."""
-    config = configs.read_config(place if place.is_dir() else place.parent)
+    config = configs.read_config(folder_of(place))
     files = locate_tensors(place)
     owners = {name: name.rpartition(".") for name in files}
     marker = configs.METHODS[config["quant_method"]]

@@ -19,9 +19,14 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def folder_of(path: Path) -> Path:
+    """A checkpoint is named by its folder, or by one file in it."""
+    return path if path.is_dir() else path.parent
+
+
 def locate_tensors(path: Path) -> dict[str, Path]:
     """The file of each tensor in a folder, or in the set of shards that one file belongs to."""
-    folder = path if path.is_dir() else path.parent
+    folder = folder_of(path)
     files = sorted(folder.glob("*.safetensors")) if path.is_dir() else [path]
     for index in sorted(folder.glob("*.safetensors.index.json")):
         places = read_object(index).get("weight_map")

@@ -162,12 +162,11 @@ def _computation(
     if "c" in tensors:
         if arguments.checkpoint:
             raise InputError("a checkpoint's weight takes a bias, not c: pass --operands bias=NAME")
-        second, options["op"] = (
-            second.T if is_linear else second,
-            "addmm" if x.dim() == 2 else "baddbmm",
-        )
+        second = second.T if is_linear else second
+        options["op"] = "addmm" if x.dim() == 2 else "baddbmm"
     elif is_linear or ("bias" in tensors and not {"scale_a", "scale_b"} & tensors.keys()):
-        second, options["op"] = second if is_linear else second.T, "linear"
+        second = second if is_linear else second.T
+        options["op"] = "linear"
     return x, second, options | tensors
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import gemmlab
 from gemmlab.cli.flags import Command, names, one_device, print_table
-from gemmlab.errors import InputError, NotModelledError
+from gemmlab.errors import InputError, NotModelledError, prefixed
 
 if TYPE_CHECKING:
     from gemmlab.devices.device import Device
@@ -112,31 +112,28 @@ def _probe(arguments: argparse.Namespace) -> int:
         text = finding.note
         if unit := finding.unit:
             text = f"{unit.rule}, blocks of {unit.block}"
-            text += f", {unit.alignment_bits} alignment bits" * bool(unit.alignment_bits)
-            text += f", {unit.result_bits} result bits" * (unit.result_bits < 23)
+            if unit.alignment_bits:
+                text += f", {unit.alignment_bits} alignment bits"
+            if unit.result_bits < 23:
+                text += f", {unit.result_bits} result bits"
             is_kept = unit.rule.reading(finding.fmt).subnormals == "kept"
             text += ", subnormals kept" if is_kept else ", subnormals flushed"
         print(f"{finding.fmt.name} into {finding.accumulator.name}: {text}")
     if all(finding.fits and not finding.unit for finding in found.findings):
         raise NotModelledError(f"{device.title} could not be probed, so no profile was written")
     if found.profile is None:
-        fitting = [
-            f.fmt.name
-            for f in found.findings
-            if all(g.fits for g in found.findings if g.fmt == f.fmt) and f.unit
-        ]
-        hint = f". For the rest, pass --formats {','.join(dict.fromkeys(fitting))}" * bool(fitting)
-        raise NotModelledError(
-            f"no known rule fits all that {device.title} gave, so no profile was written{hint}"
-        )
+        unknown = {finding.fmt for finding in found.findings if not finding.fits}
+        fitting = [f.fmt.name for f in found.findings if f.unit and f.fmt not in unknown]
+        message = f"no known rule fits all that {device.title} gave, so no profile was written"
+        if fitting:
+            message += f". For the rest, pass --formats {','.join(dict.fromkeys(fitting))}"
+        raise NotModelledError(message)
     comment = f"# By `gemmlab probe`. Each unit gave {found.checked} fresh outputs of the device.\n"
-    try:
+    with prefixed(f"cannot write {out}"):
         text = yaml.safe_dump(
             found.profile, sort_keys=False, default_flow_style=None, allow_unicode=True
         )
         out.write_text(comment + text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
     print(f"wrote {out}; each unit gave all of {found.checked} fresh outputs")
     return 0
 
@@ -146,12 +143,10 @@ def _new_file(path: Path) -> Path:
     path = path.expanduser()
     if path.exists():
         raise InputError(f"{path} exists: remove it, or name another file")
-    try:
+    with prefixed(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         path.unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
     return path
 
 

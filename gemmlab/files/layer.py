@@ -60,7 +60,7 @@ class _Contents:
         for name in names:
             if not isinstance(name, str) or name not in self.entries:
                 message = str(unknown_name("tensor", name, self.entries))
-                raise InputError(f"{self.source}: {message[:400]}{'…' * (len(message) > 400)}")
+                raise InputError(f"{self.source}: {message[:400]}{'…' if message[400:] else ''}")
 
     def read(self, name: str) -> torch.Tensor:
         entry = self.entries[name]

@@ -66,10 +66,10 @@ def implied_operands(shapes: Shapes) -> Reading | None:
         ((name, shape),) = matrices.items()
         if roles or len(shape) != 2:
             return None
-        return Reading({"w": name}, is_guess=_leaning(name) > 0)
+        return Reading({"w": name}, is_guess=_likeness_to_x(name) > 0)
     if len(matrices) > 2:
-        activations = [name for name in matrices if _leaning(name) > 0]
-        weights = [name for name in matrices if _leaning(name) < 0]
+        activations = [name for name in matrices if _likeness_to_x(name) > 0]
+        weights = [name for name in matrices if _likeness_to_x(name) < 0]
         if len(activations) != 1 or len(weights) != 1:
             return None
         matrices = {name: matrices[name] for name in (*activations, *weights)}
@@ -81,7 +81,7 @@ def implied_activations(shapes: Shapes) -> str | None:
     if usual := [name for name in shapes if name.lower() in ROLES["x"]]:
         return usual[0]
     least = 0 if len(shapes) == 1 else 1
-    likely = [name for name in shapes if _leaning(name) >= least]
+    likely = [name for name in shapes if _likeness_to_x(name) >= least]
     return likely[0] if len(likely) == 1 else None
 
 
@@ -105,7 +105,7 @@ def _fitting_pair(matrices: Shapes) -> Reading | None:
         {"x": first, role: second}
         for first, second in permutations(matrices, 2)
         for role, axis in (("b", 0), ("w", 1))
-        if _leaning(first) >= _leaning(second)
+        if _likeness_to_x(first) >= _likeness_to_x(second)
         and len(matrices[second]) == 2
         and matrices[first][-1:] == matrices[second][axis : axis + 1]
     ]
@@ -120,24 +120,24 @@ def _fitting_pair(matrices: Shapes) -> Reading | None:
     if as_b["x"] == as_w["x"]:  # the second is square, so only its name can tell how it lies
         if as_b["b"].lower() in ROLES["b"]:
             return Reading(as_b)
-        if _telling_word(as_w["w"]) in ROLES["w"]:
+        if _role_word(as_w["w"]) in ROLES["w"]:
             return Reading(as_w)
     return None
 
 
-def _leaning(name: str) -> int:
+def _likeness_to_x(name: str) -> int:
     """From 2, for a usual name of x, down to -2, for a usual name of the second operand."""
     if name.lower() in ROLES["x"]:
         return 2
     if name.lower() in (*ROLES["w"], *ROLES["b"]):
         return -2
-    word = _telling_word(name)
+    word = _role_word(name)
     if word in _ACTIVATION_WORDS:
         return 1
     return -1 if word in _WEIGHT_WORDS else 0
 
 
-def _telling_word(name: str) -> str | None:
+def _role_word(name: str) -> str | None:
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
     known = (*_ACTIVATION_WORDS, *_WEIGHT_WORDS, *_OTHER_WORDS)
     return next((word for word in reversed(words) if word in known), None)

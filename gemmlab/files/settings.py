@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 import yaml
 
-from gemmlab.errors import InputError, unknown_name
+from gemmlab.errors import InputError, plain_name, unknown_name
 from gemmlab.files.text import read_text
 from gemmlab.files.thousands import check_commas
 from gemmlab.formats.records import get_format
@@ -58,11 +58,6 @@ def has_key(path: Path, key: str) -> bool:
     return key in _read_yaml(path, {})
 
 
-def plain_key(key: str) -> str:
-    """A key may have any letter case, and hyphens or spaces for its underscores."""
-    return key.strip().lower().replace("-", "_").replace(" ", "_")
-
-
 def read_nodes(path: Path) -> dict[str, yaml.Node]:
     """Each key as it is written, and its value as YAML has parsed it but not typed it."""
     _read_yaml(path, {})
@@ -76,7 +71,7 @@ def read_record(
     lines: dict[Place, int] = {}
     data = _read_yaml(path, lines)
     for key in leave_out:
-        del data[plain_key(key)]
+        del data[plain_name(key)]
     version = data.pop("format_version", "1")
     if version not in [str(known) for known in range(1, newest_version + 1)]:
         raise InputError(
@@ -147,7 +142,7 @@ def _read_yaml(path: Path, lines: dict[Place, int]) -> dict[str, Any]:
             line = key_node.start_mark.line + 1
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{path}, line {line}: a key must be a word, without brackets")
-            key = plain_key(key_node.value)
+            key = plain_name(key_node.value)
             if key in mapping:
                 first = lines[*place, key]
                 raise InputError(f"{path}, line {line}: the key {key} is also set on line {first}")

@@ -5,17 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gemmlab.errors import InputError, first_line
+from gemmlab.errors import InputError, first_line, prefixed
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def read_text(path: Path) -> str:
     """UTF-8 or, by its byte-order mark, UTF-16, with any line ending."""
-    try:
+    with prefixed(f"cannot read {path}"):
         data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     _refuse_pointer(data, path)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:

@@ -102,7 +102,7 @@ def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the part of the file that the tensor spans, with the tensor's strides."""
     if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
         return on_fresh_thread(tensor.clone)
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in steps)
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
     memory = on_fresh_thread(tensor.as_strided((span,), (1,)).clone)
     return memory.as_strided(tensor.shape, tensor.stride())

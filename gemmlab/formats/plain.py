@@ -30,15 +30,15 @@ def round_number(
         return sign * _past_the_range(fmt, overflow)
 
     spacing = Fraction(2) ** (exponent(x, fmt.min_exponent) - fmt.fraction_bits)
-    steps = abs(Fraction(x)) / spacing
+    multiples = abs(Fraction(x)) / spacing
     if rounding == "nearest_even":
-        size = round(steps) * spacing
+        size = round(multiples) * spacing
     elif rounding == "toward_zero":
-        size = min(math.floor(steps) * spacing, Fraction(fmt.max_value))
+        size = min(math.floor(multiples) * spacing, Fraction(fmt.max_value))
     elif rounding == "nearest_toward_zero":
-        size = math.ceil(steps - Fraction(1, 2)) * spacing
+        size = math.ceil(multiples - Fraction(1, 2)) * spacing
     else:
-        size = (math.floor(steps) + (chance < steps % 1)) * spacing
+        size = (math.floor(multiples) + (chance < multiples % 1)) * spacing
 
     if size > fmt.max_value:
         return sign * _past_the_range(fmt, overflow)

@@ -69,16 +69,16 @@ def _round_chunk(
     x: np.ndarray, fmt: Format, rounding: str, overflow: str, rng: np.random.Generator | None
 ) -> np.ndarray:
     spacing = spacing_at(x, fmt)
-    steps = x / spacing
+    multiples = x / spacing
     if rounding == "nearest_even":
-        y = np.rint(steps, out=steps)
+        y = np.rint(multiples, out=multiples)
     elif rounding == "toward_zero":
-        y = np.trunc(steps, out=steps)
+        y = np.trunc(multiples, out=multiples)
     elif rounding == "nearest_toward_zero":  # for a library's conversions; `cast` has not this one
-        y = np.copysign(np.ceil(np.abs(steps) - 0.5), x)
+        y = np.copysign(np.ceil(np.abs(multiples) - 0.5), x)
     else:
         assert rng is not None
-        remainder, whole = np.modf(np.abs(steps))
+        remainder, whole = np.modf(np.abs(multiples))
         y = np.copysign(whole + (rng.random(x.size) < remainder), x)
     y *= spacing
 

@@ -70,7 +70,7 @@ def summarise(
     median, tail = np.quantile(ulps, [0.5, 0.99], method="inverted_cdf")
     with np.errstate(invalid="ignore"):
         summary.update(
-            normwise=float(ratio(np.array(rms(error)), np.array(rms(reference)))),
+            normwise=normwise(error, reference),
             componentwise_max=float(np.abs(scaled).max()),
             componentwise_rms=rms(scaled),
             bias=float(scaled.mean()),
@@ -98,10 +98,9 @@ def rms(x: np.ndarray) -> float:
     return largest * math.sqrt(np.mean(np.square(x / largest)))
 
 
-def distance(after: np.ndarray, before: np.ndarray, truth: np.ndarray) -> float:
-    """The norm of a step's change, over the norm of the true result."""
-    with np.errstate(all="ignore"):
-        return float(np.divide(rms(after - before), rms(truth)))
+def normwise(error: np.ndarray, reference: np.ndarray) -> float:
+    """The Frobenius norm of the error, over that of the reference."""
+    return float(ratio(np.array(rms(error)), np.array(rms(reference))))
 
 
 def ratio(error: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
@@ -10,18 +10,13 @@ from torch._prims_common import suggest_memory_format
 from gemmlab.errors import NotModelledError
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.gemm import addmm, baddbmm, matmul
-from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
 
 Tensor = torch.Tensor
 
 
-class Run(Protocol):
-    """Calls one of gemmlab's operators on the device, under torch's flags, and gives its values."""
-
-    def __call__(
-        self, operator: Callable[..., Result], *operands: Any, **options: Any
-    ) -> Tensor: ...
+# Calls one of gemmlab's operators on the device, under torch's flags, and gives its values.
+Run = Callable[..., Tensor]
 
 
 def _product(*ranks: int) -> Callable[..., Tensor]:
@@ -126,25 +121,20 @@ def _scaled_v2(
     return _scaled(run, a, b, *scales, bias, None, out_dtype, use_fast_accum)
 
 
-def _convolution(
-    run: Run,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    *cudnn_flags: bool,
-) -> Tensor:
-    """On a GPU, torch adds the bias in a kernel of its own."""
-    if w.dim() == 3:
-        flat = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], groups
-        return _convolution(run, x[:, :, None], w[:, :, None], bias, *flat)[:, :, 0]
-    if w.dim() != 4:
+def _of_one_row(w: Tensor, geometry: Sequence[Any]) -> tuple[Any, ...]:
+    """The geometry of a one-dimensional convolution, as that of an image with a height of 1."""
+    if w.dim() != 3:
         raise NotModelledError("three-dimensional convolutions are not modelled")
+    stride, padding, dilation, transposed, output_padding, *rest = geometry
+    return [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], *rest
+
+
+def _convolution(run: Run, x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    """On a GPU, torch adds the bias in a kernel of its own."""
+    if w.dim() != 4:
+        y = _convolution(run, x[:, :, None], w[:, :, None], bias, *_of_one_row(w, geometry))
+        return y[:, :, 0]
+    stride, padding, dilation, transposed, output_padding, groups, *_cudnn_flags = geometry
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     options |= {"output_padding": output_padding} if transposed else {}
     y = run(conv_transpose2d if transposed else conv2d, x, w, bias, fused=False, **options)
@@ -153,28 +143,14 @@ def _convolution(
 
 
 def _convolution_backward(
-    run: Run,
-    grad: Tensor,
-    x: Tensor,
-    w: Tensor,
-    bias_sizes: Any,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
+    run: Run, grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *geometry: Any
 ) -> tuple[Tensor | None, ...]:
     """The weight's gradient sums over the batch, then the rows, then the columns."""
-    if w.dim() == 3:
-        flat = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *output_padding], groups
-        dx, dw, dbias = _convolution_backward(
-            run, grad[:, :, None], x[:, :, None], w[:, :, None], bias_sizes, *flat, wanted
-        )
-        return *(None if d is None else d[:, :, 0] for d in (dx, dw)), dbias
     if w.dim() != 4:
-        raise NotModelledError("three-dimensional convolutions are not modelled")
+        images = (tensor[:, :, None] for tensor in (grad, x, w))
+        dx, dw, dbias = _convolution_backward(run, *images, bias_sizes, *_of_one_row(w, geometry))
+        return *(None if d is None else d[:, :, 0] for d in (dx, dw)), dbias
+    stride, padding, dilation, transposed, _, groups, wanted = geometry
     stride, padding, dilation = (list(v) * (2 // len(v)) for v in (stride, padding, dilation))
     dx = dw = None
     if wanted[0]:
@@ -191,17 +167,9 @@ def _convolution_backward(
     if wanted[1]:
         image, kernel = (grad, x) if transposed else (x, grad)
         by_channel = image.unflatten(1, (groups, -1)).permute(2, 1, 0, 3, 4).flatten(1, 2)
+        kernel = kernel.swapaxes(0, 1)
         dw = _convolution(
-            run,
-            by_channel,
-            kernel.swapaxes(0, 1),
-            None,
-            dilation,
-            padding,
-            stride,
-            False,
-            [0],
-            groups,
+            run, by_channel, kernel, None, dilation, padding, stride, False, [0], groups
         )
         dw = dw.swapaxes(0, 1)[..., : w.shape[2], : w.shape[3]].contiguous()
     return dx, dw, grad.sum((0, 2, 3)) if wanted[2] else None

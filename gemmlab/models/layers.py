@@ -1,7 +1,7 @@
 """Tell which module of a model a product belongs to, forward and backward."""
 
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,24 +23,17 @@ class Layers:
         self._names: WeakKeyDictionary[torch.nn.Module, str] = WeakKeyDictionary()
         self._thread = _Running()
         self._by_node: dict[int, str] = {}
-        self._hooks = Shared(self._add_hooks)
-
-    def watching(self) -> AbstractContextManager[None]:
-        return self._hooks.held()
+        self.hooks = Shared(self._add_hooks)
 
     def current(self) -> tuple[str, str]:
         """The layer and the pass of the operator that is running."""
         node = torch._C._current_autograd_node()
-        if node is not None and not self._running:
+        if node is not None and not self._thread.names:
             return self._by_node.get(node._sequence_nr(), ""), "backward"
-        layer = self._running[-1] if self._running else ""
+        layer = self._thread.names[-1] if self._thread.names else ""
         # Autograd numbers an operator's backward node just before the operator runs.
         self._by_node[torch.autograd._get_sequence_nr() - 1] = layer
         return layer, "forward" if node is None else "recomputed"
-
-    @property
-    def _running(self) -> list[str]:
-        return self._thread.names
 
     def _add_hooks(self) -> ExitStack:
         undo = ExitStack()
@@ -50,10 +43,10 @@ class Layers:
 
     def _enter(self, module: torch.nn.Module, inputs: Any) -> None:
         if module not in self._names:
-            prefix = ".".join([*self._running[-1:], type(module).__name__])
+            prefix = ".".join([*self._thread.names[-1:], type(module).__name__])
             for name, inner in module.named_modules(prefix=prefix):
                 self._names.setdefault(inner, name)
-        self._running.append(self._names[module])
+        self._thread.names.append(self._names[module])
 
     def _leave(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        del self._running[-1:]
+        del self._thread.names[-1:]

@@ -115,7 +115,7 @@ class Emulation:
         with ExitStack() as stack:
             stack.enter_context(SWITCHES.held())
             if self._keeps_log:
-                stack.enter_context(self._layers.watching())
+                stack.enter_context(self._layers.hooks.held())
             stack.enter_context(_Mode(self))
             self._open.blocks.append((stack.pop_all(), self.products))
 
@@ -170,8 +170,8 @@ class Emulation:
         if types == {torch.float32} and TF32.name in self.device.formats:
             options["dtype"] = TF32 if setting.fp32_precision == "tf32" else None
         if operands[1].dtype == torch.float16:
-            narrow = not convolves and backends.cuda.matmul.allow_fp16_accumulation
-            if narrow and library.float16_accumulation and output in (None, torch.float16):
+            is_asked = not convolves and backends.cuda.matmul.allow_fp16_accumulation
+            if is_asked and library.float16_accumulation and output in (None, torch.float16):
                 options["accumulate"] = "float16"
             for mode in library.modes:
                 if is_backward and mode.in_torch_backward and "float16" in mode.formats:
@@ -204,11 +204,11 @@ class _Mode(TorchDispatchMode):
             try:
                 return self._emulate(func, name, args, kwargs, tensors)
             except GemmlabError as error:
-                problem = error
+                failure = error
             values = func(*args, **kwargs)  # a malformed call raises torch's own error
-            if isinstance(problem, RefusedError):
-                raise problem
-            self.emulation._missed[name, str(problem).partition(". Choose from")[0]] += 1
+            if isinstance(failure, RefusedError):
+                raise failure
+            self.emulation._missed[name, str(failure).partition(". Choose from")[0]] += 1
             return values
 
     def _emulate(self, func: Any, name: str, args: Any, kwargs: Any, tensors: list[Any]) -> Any:

@@ -15,6 +15,7 @@ import pandas as pd
 from IPython.display import display
 from matplotlib.figure import Figure
 
+from gemmlab.analysis.rows import as_list
 from gemmlab.errors import InputError, require_columns, unknown_name, warn
 from gemmlab.notebook.captions import evidence_rows, state_evidence
 from gemmlab.notebook.frames import cell_writer, compared_numbers, flat, heading, to_csv
@@ -99,9 +100,7 @@ def data(frame: pd.DataFrame, name: str, *, machine_dependent: Sequence[str] = (
     """
     frame = flat(frame)
     note = f"{len(frame)} rows, which a report saves as tables/{name}.csv"
-    payload = _attachment(frame, name, machine_dependent)
-    numbers = compared_numbers(frame, payload["machine_dependent"])
-    _show("data", {"text/plain": note}, payload, numbers)
+    _show("data", {"text/plain": note}, *_attachment(frame, name, machine_dependent))
 
 
 def table(
@@ -136,8 +135,7 @@ def table(
         Columns, such as timings, that neither nbval nor `report --from` compares.
     """
     frame = flat(frame)
-    payload = _attachment(frame, name, machine_dependent)
-    numbers = compared_numbers(frame, payload["machine_dependent"])
+    payload, numbers = _attachment(frame, name, machine_dependent)
     shown: dict[str, Column] = {heading(key): spec for key, spec in (columns or {}).items()}
     shown = shown or {column: column.replace("_", " ") for column in frame}
     shown |= {heading(key): spec for key, spec in (rename or {}).items()}
@@ -219,12 +217,16 @@ def figure(
         pyplot.close(drawing)
 
 
-def _attachment(frame: pd.DataFrame, name: str, machine_dependent: Sequence[str]) -> dict[str, Any]:
-    local = [machine_dependent] if isinstance(machine_dependent, str) else list(machine_dependent)
+def _attachment(
+    frame: pd.DataFrame, name: str, machine_dependent: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """What a report saves of a table, and the numbers that nbval compares."""
+    local = as_list(machine_dependent)
     for column in local:
         if column not in frame:
             warn(f"machine_dependent is not used for an {unknown_name('column', column, frame)}")
-    return {"name": _checked(name), "csv": to_csv(frame), "machine_dependent": local}
+    payload = {"name": _checked(name), "csv": to_csv(frame), "machine_dependent": local}
+    return payload, compared_numbers(frame, local)
 
 
 def _show(kind: str, bundle: dict[str, str], payload: dict[str, Any], numbers: Any = None) -> None:

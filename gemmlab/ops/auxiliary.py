@@ -12,7 +12,8 @@ from gemmlab.backends.live.backend import call_torch
 from gemmlab.exact.matmul import exact_gemm
 from gemmlab.formats.off_thread import on_fresh_thread, to_float64
 from gemmlab.limits import require_room
-from gemmlab.ops.batch_norm import Statistics
+from gemmlab.ops.batch_norm import VECTORS, Statistics
+from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.lowering import Graph
 from gemmlab.ops.result import Result
 from gemmlab.program.auxiliary import Auxiliary
@@ -50,11 +51,12 @@ class AuxiliaryReference:
         return total.reshape(operation.shape) / operation.counts()
 
     def _statistics(self) -> Statistics:
-        _, mean, var, gamma, beta = self.operation.operands.values()
-        return Statistics(mean, var, gamma, beta, self.operation.attrs["eps"])
+        operation = self.operation
+        return Statistics({key: operation.operands[key] for key in VECTORS}, operation.attrs["eps"])
 
 
-def solve_auxiliary(operation: Auxiliary, device: AnyDevice) -> Result:
+def solve_auxiliary(operation: Auxiliary, device: DeviceLike) -> Result:
+    device = resolve(device)
     outcome, graph = _run(operation, device), Graph()
     inputs = [graph.operand(name, operand) for name, operand in operation.operands.items()]
     graph.kernel(operation.name, inputs, operation.shape, operation.output.name, **operation.attrs)

@@ -18,15 +18,10 @@ VECTORS = ("mean", "var", "gamma", "beta")
 
 @dataclass(frozen=True)
 class Statistics:
-    mean: Operand
-    var: Operand
-    gamma: Operand
-    beta: Operand
-    eps: float
+    """`operands` holds the VECTORS by their names, in that order."""
 
-    @property
-    def operands(self) -> dict[str, Operand]:
-        return {name: getattr(self, name) for name in VECTORS}
+    operands: dict[str, Operand]
+    eps: float
 
     def operation(self, x: Operand) -> Auxiliary:
         return Auxiliary("batch_norm", {"x": x} | self.operands, x.values.shape, {"eps": self.eps})
@@ -50,7 +45,7 @@ class Statistics:
         """
 
         def rounded(x: np.ndarray) -> np.ndarray:
-            return round_array(np.asarray(x), self.mean.format).astype(np.float64)
+            return round_array(np.asarray(x), self.operands["mean"].format).astype(np.float64)
 
         mean, var, gamma, beta = (rounded(x.values) for x in self.operands.values())
         with np.errstate(all="ignore"):
@@ -101,5 +96,4 @@ def read_statistics(given: object, channels: int, fmt: Format, cast: bool) -> St
     eps = read_scalar(named.get("eps", 1e-5), "eps")
     if eps < 0:
         raise InputError(f"eps cannot be negative, and is {eps:g}")
-    mean, var, gamma, beta = vectors
-    return Statistics(mean, var, gamma, beta, eps)
+    return Statistics(dict(zip(VECTORS, vectors, strict=True)), eps)

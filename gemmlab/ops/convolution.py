@@ -17,10 +17,10 @@ from gemmlab.formats.tensors import to_tensor
 from gemmlab.limits import require_room
 from gemmlab.ops.auxiliary import auxiliary_output
 from gemmlab.ops.batch_norm import Statistics, read_statistics
-from gemmlab.ops.dispatch import DeviceLike, run
+from gemmlab.ops.dispatch import DeviceLike, multiply_adds, run
 from gemmlab.ops.geometry import output_channels, read_axes, read_sizes
 from gemmlab.ops.lowering import Graph, add_product
-from gemmlab.ops.operands import read_addend, read_factors, read_flag
+from gemmlab.ops.operands import read_factors, read_flag
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.result import Result
@@ -163,7 +163,7 @@ def _convolve(
     fold: object,
 ) -> Result:
     target, transposed = options.target, len(geometry) == 4
-    name, cast = "conv_transpose2d" if transposed else "conv2d", options.dtype is not None
+    name = "conv_transpose2d" if transposed else "conv2d"
     image, weight = read_factors(x, w, options.dtype, ("x", "w"))
     if image.format.bits < 16:
         raise RefusedError(f"{name} takes types of 16 bits or more, not {image.format.name}")
@@ -183,7 +183,7 @@ def _convolve(
         rows=rows, columns=columns, groups=count,
     )  # fmt: skip
     if bias is not None:
-        extra = read_addend(bias, "bias", image.format, problem.output, cast)
+        extra = options.addend(bias, "bias", problem)
         if extra.values.shape != (channels,):
             raise InputError(
                 f"the bias must have the shape ({channels},), not {extra.values.shape}"
@@ -192,13 +192,15 @@ def _convolve(
     advice = "Pass fewer images, or a crop of each with less padding"
     # Listing the products of a transposed convolution takes a step for each place in its stride.
     require_room(f"this {name}", 16 * max(len(image.values), 1) * math.prod(shape[1:]), 0, advice)
-    work = 0 if target.is_live else sum(map(math.prod, problem.gemms()))
+    work = 0 if target.is_live else multiply_adds(problem)
     padded = math.prod(image.values.shape[:2])
     padded *= math.prod(axis.size + sum(axis.margins()) for axis in (rows, columns))
     require_room(f"this {name}", 16 * math.prod(shape) + 8 * padded, work, advice)
     statistics = None
     if batch_norm is not None:
-        statistics = read_statistics(batch_norm, channels, problem.output, cast)
+        statistics = read_statistics(
+            batch_norm, channels, problem.output, options.dtype is not None
+        )
 
     outcome = _run(problem, statistics, read_flag(fold, "fold"), target)
     if not is_batched:
@@ -253,8 +255,7 @@ def _run(
         outcome.plan["epilogue"]["description"] += f"; then as kernels: {', '.join(later)}"
         outcome = outcome._replace(values=to_tensor(y.values, y.format))
 
-    gemms = meant.gemms()
     outcome.plan["lowering"] = graph.stage(
-        outcome.plan["epilogue"]["evidence"], 2 * sum(map(math.prod, gemms)), gemms
+        outcome.plan["epilogue"]["evidence"], 2 * multiply_adds(meant), meant.gemms()
     )
     return outcome

@@ -7,7 +7,7 @@ import numpy as np
 from gemmlab.errors import InputError, NotModelledError, choose
 from gemmlab.formats.records import get_format
 from gemmlab.ops.dispatch import DeviceLike, solve
-from gemmlab.ops.operands import read_addend, read_operand
+from gemmlab.ops.operands import read_operand
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import lower
@@ -65,8 +65,8 @@ def dequant_matmul(
 def dequant_problem(
     x: object, weight: object, bias: object, order: str | None, options: Options
 ) -> Dequantising:
-    plain, cast = IntegerWeight.of(weight), options.dtype is not None
-    first = read_operand(x, "x", get_format(options.dtype) if cast else None)
+    plain = IntegerWeight.of(weight)
+    first = read_operand(x, "x", None if options.dtype is None else get_format(options.dtype))
     if first.format.bits not in (16, 32):
         raise NotModelledError(
             f"x is {first.format.name}, and must be float16, bfloat16 or float32: pass dtype="
@@ -78,7 +78,7 @@ def dequant_problem(
     )  # fmt: skip
     if bias is None:
         return problem
-    extra, columns = read_addend(bias, "bias", first.format, problem.output, cast), len(plain.codes)
+    extra, columns = options.addend(bias, "bias", problem), len(plain.codes)
     if extra.values.shape not in ((), (1,), (columns,)):
         raise InputError(f"the bias must have the shape ({columns},), not {extra.values.shape}")
     extra = replace(extra, values=np.broadcast_to(extra.values, columns), layout=None)

@@ -40,21 +40,20 @@ def solve(
 ) -> Result:
     """Run a problem. The rest is for the plan: the kernel's name, operands and attributes."""
     outcome, name = run(problem, device), name or problem.operator
-    graph = graph or operand_graph(problem)
+    graph = graph or operand_graph(problem, attrs)
     add_product(graph, name, problem, outcome.separate_steps, **attrs)
-    operations = _work(problem) * (1 if isinstance(problem, Sum) else 2)
+    operations = multiply_adds(problem) * (1 if isinstance(problem, Sum) else 2)
     evidence = outcome.plan["epilogue"]["evidence"]
     outcome.plan["lowering"] = graph.stage(evidence, operations, problem.gemms())
     return Result(name, ProductReference(problem), device, outcome)
 
 
 def run(problem: Problem, device: AnyDevice) -> Outcome:
-    work = 0 if device.is_live else _work(problem)
+    work = 0 if device.is_live else multiply_adds(problem)
     require_room(f"this {problem.operator}", 16 * math.prod(problem.shape), work)
     with work_bar(f"{problem.operator} as {device.name}", work):
         return backend_of(device).run(problem)
 
 
-def _work(problem: Problem) -> int:
-    """Its multiply-adds."""
+def multiply_adds(problem: Problem) -> int:
     return sum(map(math.prod, problem.gemms()))

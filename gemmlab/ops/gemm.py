@@ -4,14 +4,12 @@ import torch
 
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.exact.matmul import exact_gemm
-from gemmlab.formats.records import FLOAT32, Format, get_format
+from gemmlab.formats.records import FLOAT32, get_format
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.formats.tensors import read_values
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
-from gemmlab.ops.lowering import Graph
 from gemmlab.ops.operands import (
     output_format,
-    read_addend,
     read_factors,
     read_flag,
     read_operand,
@@ -21,7 +19,6 @@ from gemmlab.ops.operands import (
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import lower, lower_addend
-from gemmlab.program.operand import Operand
 from gemmlab.program.problem import Epilogue, Gemm, Instruction
 
 
@@ -126,8 +123,11 @@ def matmul(
     Result
         The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
-    options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
-    return _library_gemm("matmul", a, b, None, alpha, 0, options, (transpose_a, transpose_b))
+    options = Options(
+        device, dtype, out_dtype, accumulate, mode, schedule, activation, fused,
+        alpha, transpose_a=transpose_a, transpose_b=transpose_b,
+    )  # fmt: skip
+    return _library_gemm("matmul", a, b, None, options)
 
 
 def addmm(
@@ -168,8 +168,11 @@ def addmm(
     Result
         The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
-    options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
-    return _library_gemm("addmm", a, b, c, alpha, beta, options, (transpose_a, transpose_b))
+    options = Options(
+        device, dtype, out_dtype, accumulate, mode, schedule, activation, fused,
+        alpha, beta, transpose_a, transpose_b,
+    )  # fmt: skip
+    return _library_gemm("addmm", a, b, c, options)
 
 
 def baddbmm(
@@ -210,8 +213,11 @@ def baddbmm(
     Result
         The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
-    options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
-    return _library_gemm("baddbmm", a, b, c, alpha, beta, options, (transpose_a, transpose_b))
+    options = Options(
+        device, dtype, out_dtype, accumulate, mode, schedule, activation, fused,
+        alpha, beta, transpose_a, transpose_b,
+    )  # fmt: skip
+    return _library_gemm("baddbmm", a, b, c, options)
 
 
 def linear(
@@ -247,8 +253,10 @@ def linear(
     Result
         The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
-    options = Options(device, dtype, out_dtype, accumulate, mode, schedule, activation, fused)
-    return _library_gemm("linear", x, w, bias, alpha, int(bias is not None), options)
+    options = Options(
+        device, dtype, out_dtype, accumulate, mode, schedule, activation, fused, alpha
+    )
+    return _library_gemm("linear", x, w, bias, options)
 
 
 def dense(
@@ -282,7 +290,7 @@ def dense(
         The output in `values`, with its exact `reference`, its `errors()` and its `plan`.
     """
     options = Options(device, dtype, out_dtype, schedule=schedule, fused=False)
-    return _library_gemm("dense", x, w, bias, 1, int(bias is not None), options)
+    return _library_gemm("dense", x, w, bias, options)
 
 
 def exact_matmul(a: object, b: object) -> torch.Tensor:
@@ -303,79 +311,39 @@ def exact_matmul(a: object, b: object) -> torch.Tensor:
     return torch.from_numpy(exact_gemm(left, right).reshape(shape))
 
 
-def _library_gemm(
-    name: str,
-    a: object,
-    b: object,
-    c: object,
-    alpha: object,
-    beta: object,
-    options: Options,
-    transposes: tuple[bool, bool] = (False, False),
-) -> Result:
-    problem = library_problem(name, a, b, c, alpha, beta, options, transposes)
-    graph = Graph()
-    flags: dict[str, bool] = {}
-    for role, operand, flag in zip(
-        "xw" if problem.operator == "linear" else "ab",
-        (problem.a, problem.b),
-        transposes,
-        strict=True,
-    ):
-        graph.operand(role, transposed(operand, role) if flag else operand)
-        flags |= {f"transpose_{role}": True} if flag else {}
-    return solve(problem, options.target, name, graph, **flags)
+def _library_gemm(name: str, a: object, b: object, c: object, options: Options) -> Result:
+    problem = library_problem(name, a, b, c, options)
+    flags = {flag: True for flag in ("transpose_a", "transpose_b") if getattr(options, flag)}
+    return solve(problem, options.target, name, None, **flags)
 
 
-def library_problem(
-    name: str,
-    a: object,
-    b: object,
-    c: object,
-    alpha: object,
-    beta: object,
-    options: Options,
-    transposes: tuple[bool, bool] = (False, False),
-) -> Gemm:
+def library_problem(name: str, a: object, b: object, c: object, options: Options) -> Gemm:
     is_linear = name in ("linear", "dense")
-    names = ("x", "w") if is_linear else ("a", "b")
-    given = read_factors(a, b, options.dtype, names)
-    first, second = (
-        transposed(operand, role) if read_flag(flag, f"transpose_{role}") else operand
-        for operand, role, flag in zip(given, names, transposes, strict=True)
-    )
+    first, second = read_factors(a, b, options.dtype, ("x", "w") if is_linear else ("a", "b"))
+    if read_flag(options.transpose_a, "transpose_a"):
+        first = transposed(first, "a")
+    if read_flag(options.transpose_b, "transpose_b"):
+        second = transposed(second, "b")
     ranks = first.values.ndim, second.values.ndim
+    shapes = f"not the shapes {first.values.shape} and {second.values.shape}"
     if name in ("addmm", "dense") and ranks != (2, 2):
         other = "linear" if is_linear else "baddbmm"
-        raise _wrong_rank(f"{name} takes two matrices ({other} takes batches)", first, second)
-    if name == "baddbmm" and sorted(ranks) < [2, 3]:
-        raise _wrong_rank("baddbmm takes batches of matrices (addmm takes two)", first, second)
+        raise InputError(f"{name} takes two matrices ({other} takes batches), {shapes}")
+    if name == "baddbmm" and (min(ranks) < 2 or max(ranks) < 3):
+        raise InputError(f"baddbmm takes batches of matrices (addmm takes two), {shapes}")
     lowered = lower(first.values, second.values, linear=is_linear)
-    output = output_format(first.format, options.out_dtype)
-
-    role, extra = "bias" if is_linear else "c", None
-    if c is not None or name in ("addmm", "baddbmm"):
-        extra = read_addend(c, role, first.format, output, cast=options.dtype is not None)
-    if name == "dense":
-        _check_dense(first, extra, output)
-    problem = options.problem(
-        Gemm, "linear" if is_linear else name, first, second, lowered, read_scalar(alpha, "alpha")
-    )
-    if extra:
-        addend = lower_addend(extra.values, role, lowered)
-        problem = problem.with_addend(extra, addend, read_scalar(beta, "beta"))
-    return problem
-
-
-def _check_dense(x: Operand, bias: Operand | None, output: Format) -> None:
-    if output != output_format(x.format, None):
+    problem = options.problem(Gemm, "linear" if is_linear else name, first, second, lowered)
+    if name == "dense" and problem.output != output_format(first.format, None):
         raise RefusedError(
-            f"dense does not mix types: x is {x.format.name}, so the output cannot be "
-            f"{output.name}. Leave out_dtype out, or use linear"
+            f"dense does not mix types: x is {first.format.name}, so the output cannot be "
+            f"{problem.output.name}. Leave out_dtype out, or use linear"
         )
-    if bias and bias.values.ndim != 1:
-        raise InputError(f"dense takes a vector as its bias, not the shape {bias.values.shape}")
+    if c is None and name not in ("addmm", "baddbmm"):
+        return problem
 
-
-def _wrong_rank(rule: str, a: Operand, b: Operand) -> InputError:
-    return InputError(f"{rule}, not the shapes {a.values.shape} and {b.values.shape}")
+    role = "bias" if is_linear else "c"
+    extra = options.addend(c, role, problem)
+    if name == "dense" and extra.values.ndim != 1:
+        raise InputError(f"dense takes a vector as its bias, not the shape {extra.values.shape}")
+    addend = lower_addend(extra.values, role, lowered)
+    return problem.with_addend(extra, addend, read_scalar(options.beta, "beta"))

@@ -1,6 +1,5 @@
 """The backward pass of a linear layer."""
 
-import html
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -39,7 +38,7 @@ class Gradients:
 
     def _repr_html_(self) -> str:
         return "".join(
-            f"<h4>{html.escape(name)}</h4>{result._repr_html_()}"
+            f"<h4>{name}</h4>{result._repr_html_()}"
             for name, result in vars(self).items()
             if result
         )
@@ -120,7 +119,7 @@ def linear_grad(
         operands = {"grad": given, "reserve": Operand(at, given.format)}
         gradient = auxiliary_output(Auxiliary(activation, operands, at.shape), target)
         used = replace(gradient, format=given.format)
-    options = Options(target, dtype, out_dtype, accumulate, mode, schedule)
+    options = Options(target, dtype, out_dtype, accumulate, mode, schedule, alpha=scale)
 
     def one(name: str) -> Result:
         graph = Graph()
@@ -133,11 +132,11 @@ def linear_grad(
         if name == "dx":
             graph.operand("w", weight)
             lowered = lower(used.values, weight.values)
-            problem = options.problem(Gemm, "matmul", used, weight, lowered, scale)
+            problem = options.problem(Gemm, "matmul", used, weight, lowered)
             if at is not None and not on_output:
                 problem = problem.with_epilogue(activation=activation, reserve=np.atleast_2d(at))
         else:
-            problem = _over_the_batch(name, used, inputs, options, scale)
+            problem = _over_the_batch(name, used, inputs, options)
             if name == "dw":
                 graph.operand("x", inputs)
         if unrounded is not None and problem.left.size:
@@ -161,17 +160,17 @@ def _name_unused(
         warn("mode is not used: it applies to dx and dw, and only dbias was asked for")
 
 
-def _over_the_batch(name: str, grad: Operand, x: Operand, options: Options, alpha: float) -> Gemm:
+def _over_the_batch(name: str, grad: Operand, x: Operand, options: Options) -> Gemm:
     """dw or dbias: a product whose K runs over the rows of grad, in order."""
     left = transposed(_as_matrix(grad), "grad")
     if name == "dw":
         right = _as_matrix(x)
-        return options.problem(Gemm, "matmul", left, right, lower(left.values, right.values), alpha)
+        return options.problem(Gemm, "matmul", left, right, lower(left.values, right.values))
     left = replace(left, format=storage_format(left.format))
     ones = Operand(np.ones(left.values.shape[1], left.values.dtype), left.format)
     if options.mode is not None:  # a sum takes none, but a misspelt one is still an error
         choose("mode", options.mode, (NATIVE, *getattr(options.target, "modes", ())))
-    plain = replace(options, mode=None)
+    plain = replace(options, mode=None, alpha=1)
     return plain.problem(Sum, "sum", left, ones, lower(left.values, ones.values))
 
 

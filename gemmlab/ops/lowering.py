@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmlab.evidence import stage
+from gemmlab.ops.operands import transposed
 from gemmlab.program.operand import Operand
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Dequantising, Scaled
@@ -50,8 +51,8 @@ class Graph:
         return len(self.nodes) - 1
 
 
-def operand_graph(problem: Problem) -> Graph:
-    """The tensors that a product multiplies, in the order that its kernel takes them."""
+def operand_graph(problem: Problem, attrs: dict[str, Any]) -> Graph:
+    """The tensors that a product multiplies, as a kernel with these attributes takes them."""
     graph = Graph()
     if isinstance(problem, Dequantising):
         weight = problem.weight
@@ -61,10 +62,9 @@ def operand_graph(problem: Problem) -> Graph:
             graph.tensor("zero_point", weight.zeros.shape, "int16")
         graph.operand("x", problem.a)
         return graph
-    for name, operand in zip(
-        "xw" if problem.operator == "linear" else "ab", (problem.a, problem.b), strict=True
-    ):
-        graph.operand(name, operand)
+    names = "xw" if problem.operator == "linear" else "ab"
+    for name, operand in zip(names, (problem.a, problem.b), strict=True):
+        graph.operand(name, transposed(operand, name) if f"transpose_{name}" in attrs else operand)
     if isinstance(problem, Scaled):
         scaling = problem.scaling
         for name, scale in zip("ab", scaling.given, strict=True):

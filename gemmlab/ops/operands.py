@@ -111,17 +111,6 @@ def output_format(operand: Format, out_dtype: object) -> Format:
     return output
 
 
-def read_addend(c: object, name: str, operand: Format, output: Format, cast: bool) -> Operand:
-    addend = read_operand(c, name, output if cast or not hasattr(c, "dtype") else None)
-    valid = dict.fromkeys([storage_format(operand).name, output.name])
-    if addend.format.name not in valid:
-        raise RefusedError(
-            f"{name} is {addend.format.name}, and must be {' or '.join(valid)}: "
-            "pass dtype= to cast every operand"
-        )
-    return addend
-
-
 def accumulator_format(
     operand: Format, output: Format, accumulate: object, device: AnyDevice
 ) -> Format:

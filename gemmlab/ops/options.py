@@ -6,8 +6,16 @@ from typing import Any, TypeVar
 
 from gemmlab.activations import get_activation
 from gemmlab.backends.choice import AnyDevice
+from gemmlab.errors import RefusedError
+from gemmlab.formats.records import storage_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
-from gemmlab.ops.operands import accumulator_format, output_format, read_flag
+from gemmlab.ops.operands import (
+    accumulator_format,
+    output_format,
+    read_flag,
+    read_operand,
+    read_scalar,
+)
 from gemmlab.ops.shapes import Lowered
 from gemmlab.ops.unused import read_schedule
 from gemmlab.program.operand import Operand
@@ -30,23 +38,21 @@ class Options:
     schedule: ScheduleLike = None
     activation: str | None = None
     fused: bool = True
+    alpha: float = 1
+    beta: float = 1
+    transpose_a: bool = False
+    transpose_b: bool = False
 
     @cached_property
     def target(self) -> AnyDevice:
         return resolve(self.device)
 
     def problem(
-        self,
-        kind: type[Kind],
-        operator: str,
-        a: Operand,
-        b: Operand,
-        lowered: Lowered,
-        alpha: float = 1.0,
-        **own: Any,
+        self, kind: type[Kind], operator: str, a: Operand, b: Operand, lowered: Lowered, **own: Any
     ) -> Kind:
         """The product, without an addend. `own` are the other fields of its kind."""
         left, right, shape = lowered
+        alpha = read_scalar(self.alpha, "alpha")
         if alpha == 0 and self.fused:  # as in BLAS, the operands are then not read
             left, right = left[..., :0], right[..., :0, :]
         output = output_format(a.format, self.out_dtype)
@@ -60,3 +66,15 @@ class Options:
             schedule=None if self.schedule is None else read_schedule(self.schedule),
             **own,
         )  # fmt: skip
+
+    def addend(self, c: object, name: str, problem: Problem) -> Operand:
+        """c or the bias, in the operands' type or in the output's, to which `dtype` casts it."""
+        is_cast = self.dtype is not None or not hasattr(c, "dtype")
+        addend = read_operand(c, name, problem.output if is_cast else None)
+        valid = dict.fromkeys([storage_format(problem.a.format).name, problem.output.name])
+        if addend.format.name not in valid:
+            raise RefusedError(
+                f"{name} is {addend.format.name}, and must be {' or '.join(valid)}: "
+                "pass dtype= to cast every operand"
+            )
+        return addend

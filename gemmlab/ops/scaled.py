@@ -1,19 +1,20 @@
 """The scaled FP8 and FP4 product."""
 
+from dataclasses import replace
+
 import torch
 
 from gemmlab.errors import InputError, RefusedError
-from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, FLOAT32, Format, get_format
+from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, Format, get_format
 from gemmlab.formats.tensors import require_dense
-from gemmlab.ops.dispatch import DeviceLike, resolve, solve
+from gemmlab.ops.dispatch import DeviceLike, solve
 from gemmlab.ops.operands import format_pair, output_format, read_flag, read_operand
-from gemmlab.ops.options import ScheduleLike
+from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.scales import Scale, infer_scaling, read_number, read_scale
 from gemmlab.ops.shapes import lower
-from gemmlab.ops.unused import check_result_scale, read_schedule
+from gemmlab.ops.unused import check_result_scale
 from gemmlab.program.operand import Operand
-from gemmlab.program.problem import Epilogue
 from gemmlab.program.quantised import Scaled
 from gemmlab.quant.fp4_layouts import unpack_fp4
 from gemmlab.quant.integer_weight import INTEGER_BITS
@@ -67,27 +68,23 @@ def scaled_mm(
     Result
         It also has `amax`, the output's largest magnitude.
     """
-    target = resolve(device)
-    problem = scaled_problem(
-        a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, dtype, schedule
-    )
+    options = Options(device, dtype, out_dtype, schedule=schedule)
+    problem = scaled_problem(a, b, options, scale_a, scale_b, bias, scale_result, use_fast_accum)
     check_result_scale(scale_result, problem.output)
-    return solve(problem, target, recipe=problem.scaling.recipe.name)
+    return solve(problem, options.target, recipe=problem.scaling.recipe.name)
 
 
 def scaled_problem(
     a: object,
     b: object,
+    options: Options,
     scale_a: object = None,
     scale_b: object = None,
     bias: object = None,
     scale_result: object = None,
-    out_dtype: object = None,
     use_fast_accum: bool = False,
-    dtype: object = None,
-    schedule: ScheduleLike = None,
 ) -> Scaled:
-    formats = format_pair(dtype)
+    formats = format_pair(options.dtype)
     first, a_scale = _read_codes(a, scale_a, "a", formats[0])
     second, b_scale = _read_codes(b, scale_b, "b", formats[1])
     if {first.format.bits, second.format.bits} not in ({8}, {4}):
@@ -100,19 +97,19 @@ def scaled_problem(
             f"scaled_mm takes two matrices, not the shapes {first.values.shape} and "
             f"{second.values.shape}"
         )
-    left, right, shape = lower(first.values, second.values)
-    is_fp4 = first.format == E2M1
-    output = output_format(first.format, BFLOAT16 if is_fp4 and out_dtype is None else out_dtype)
+    lowered = lower(first.values, second.values)
+    if first.format == E2M1 and options.out_dtype is None:
+        options = replace(options, out_dtype=BFLOAT16)
+    output = output_format(first.format, options.out_dtype)
     result = None if scale_result is None else read_number(scale_result, "scale_result")
-    sizes, result = (len(left), len(right), shape[1]), result if output.bits == 8 else None
-    problem = Scaled(
-        operator="scaled_mm", a=first, b=second, left=left, right=right, shape=shape,
-        accumulator=FLOAT32, epilogue=Epilogue(output),
+    result = result if output.bits == 8 else None
+    sizes = (len(first.values), *second.values.shape)
+    problem = options.problem(
+        Scaled, "scaled_mm", first, second, lowered,
         fast_accumulation=read_flag(use_fast_accum, "use_fast_accum"),
         scaling=infer_scaling(a_scale, b_scale, sizes, first.format.bits, result),
-        schedule=None if schedule is None else read_schedule(schedule),
     )  # fmt: skip
-    extra = None if bias is None else _read_bias(bias, output, shape[1])
+    extra = None if bias is None else _read_bias(bias, output, sizes[2])
     return problem.with_addend(extra, extra.values) if extra else problem
 
 

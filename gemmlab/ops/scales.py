@@ -46,14 +46,16 @@ def read_number(value: object, name: str) -> np.ndarray:
 
 
 def infer_scaling(
-    a: Scale, b: Scale, shape: tuple[int, int, int], bits: int, result: np.ndarray | None
+    a: Scale, b: Scale, shape: Shape, bits: int, result: np.ndarray | None
 ) -> Scaling:
     """The first recipe that fits, in torch's order. `shape` is (M, K, N)."""
-    options = _options(shape, bits)
+    options = _fitting_shapes(shape, bits)
     for recipe, a_shape, b_shape in options:
         first = _fit(a, recipe, a_shape, False)
         second = (
-            None if first is None else _fit(_like(a, b, a_shape, b_shape), recipe, b_shape, True)
+            None
+            if first is None
+            else _fit(_with_layout_of(a, b, a_shape, b_shape), recipe, b_shape, True)
         )
         if first is not None and second is not None:
             break
@@ -84,7 +86,7 @@ def infer_scaling(
     return Scaling(recipe, (first, second), inner, (outer[0], outer[1]), result_scale)
 
 
-def _options(shape: tuple[int, int, int], bits: int) -> list[tuple[Recipe, Shape, Shape]]:
+def _fitting_shapes(shape: Shape, bits: int) -> list[tuple[Recipe, Shape, Shape]]:
     rows, length, columns = shape
     options: list[tuple[Recipe, Shape, Shape]] = []
     for recipe in RECIPES.values():
@@ -101,7 +103,7 @@ def _options(shape: tuple[int, int, int], bits: int) -> list[tuple[Recipe, Shape
     return options
 
 
-def _like(a: Scale, b: Scale, a_shape: Shape, b_shape: Shape) -> Scale:
+def _with_layout_of(a: Scale, b: Scale, a_shape: Shape, b_shape: Shape) -> Scale:
     """b's untiled shape can equal its tiled one. It then has a's layout."""
     if b.format == FLOAT32 or b.tiled is not None or len(b_shape) != 2:
         return b

@@ -34,7 +34,8 @@ def lower(a: np.ndarray, b: np.ndarray, *, linear: bool = False) -> Lowered:
         *batch, rows, columns = product_shape(left, right)
     except ValueError:
         raise InputError(f"cannot multiply {shapes}: the batch sizes do not broadcast") from None
-    return Lowered(left, right, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)))
+    matrix = (size for size, x in ((rows, a), (columns, b)) if x.ndim > 1)  # a vector adds no axis
+    return Lowered(left, right, (*batch, *matrix))
 
 
 def lower_addend(c: np.ndarray, name: str, lowered: Lowered) -> np.ndarray:

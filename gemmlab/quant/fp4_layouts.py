@@ -2,18 +2,19 @@
 
 import numpy as np
 
+from gemmlab.quant.codecs.common import pack_words, unpack_words
+
 _FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
 def unpack_fp4(packed: np.ndarray) -> np.ndarray:
     """Float32 values from bytes that hold two each along the last axis, the even one low."""
-    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), 2 * packed.shape[1])
-    return np.concatenate([_FP4_VALUES, -_FP4_VALUES])[codes]
+    return np.concatenate([_FP4_VALUES, -_FP4_VALUES])[unpack_words(packed, 4)]
 
 
 def pack_fp4(values: np.ndarray) -> np.ndarray:
     codes = np.searchsorted(_FP4_VALUES, np.abs(values)) + 8 * np.signbit(values)
-    return np.ascontiguousarray(codes[:, 0::2] + 16 * codes[:, 1::2], np.uint8)
+    return pack_words(codes, 4, "uint8")
 
 
 def tiled_shape(lines: int, blocks: int) -> tuple[int, int]:

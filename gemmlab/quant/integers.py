@@ -10,7 +10,7 @@ from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, Format, get_form
 from gemmlab.formats.rounding import round_array, spacing_at
 from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant.integer_weight import INTEGER_BITS
-from gemmlab.quant.quantized import Block, Quantized, spread
+from gemmlab.quant.quantized import Block, Quantized, block_along, spread
 from gemmlab.quant.scales import block_max
 
 _SCALE_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
@@ -35,10 +35,8 @@ def quantize_integers(
     fmt = fmt if scale_dtype is None else get_format(scale_dtype)
     if fmt not in _SCALE_FORMATS:
         raise InputError(f"scale_dtype must be float32, float16 or bfloat16, not {fmt.name}")
-    block, top = (
-        _block(granularity, group_size, values.shape, axis),
-        2 ** (INTEGER_BITS[name] - 1) - 1,
-    )
+    block = _block(granularity, group_size, values.shape, axis)
+    top = 2 ** (INTEGER_BITS[name] - 1) - 1
 
     above, below = (
         block_max(np.maximum(side, 0), block).astype(np.float64) for side in (values, -values)
@@ -48,8 +46,8 @@ def quantize_integers(
     else:
         scale = _scale((above + below) / (2 * top + 1), fmt, round_up=fmt.bits == 16)
         zero = np.clip(np.rint(below / scale) - top - 1, -top - 1, top)
-    steps = np.rint(values / spread(scale.astype(np.float64), block, values.shape))
-    codes = steps if zero is None else steps + spread(zero, block, values.shape)
+    centred = np.rint(values / spread(scale.astype(np.float64), block, values.shape))
+    codes = centred if zero is None else centred + spread(zero, block, values.shape)
     kept = np.clip(codes, -top if symmetric else -top - 1, top)
     return Quantized(
         torch.from_numpy(np.asarray(kept, np.int8)),
@@ -57,7 +55,7 @@ def quantize_integers(
         name,
         block,
         saturated=int((kept != codes).sum()),
-        underflowed=int(((steps == 0) & (values != 0)).sum()),
+        underflowed=int(((centred == 0) & (values != 0)).sum()),
         zero_point=None if zero is None else torch.from_numpy(np.asarray(zero, np.int16)),
     )
 
@@ -69,9 +67,9 @@ def _scale(wanted: np.ndarray, fmt: Format, round_up: bool = False) -> np.ndarra
         raise InputError(
             f"a scale of {wanted.max():g} overflows {fmt.name}: pass a wider scale_dtype"
         )
-    step = spacing_at(wanted, fmt)
+    spacing = spacing_at(wanted, fmt)
     coarse = np.where(
-        round_up | (wanted < 2.0**fmt.min_exponent), np.ceil(wanted / step) * step, wanted
+        round_up | (wanted < 2.0**fmt.min_exponent), np.ceil(wanted / spacing) * spacing, wanted
     )
     return round_array(np.where(wanted > 0, coarse, 1.0), fmt)
 
@@ -87,17 +85,14 @@ def _block(
         raise InputError("the granularity 'group' and group_size go together, as in group_size=128")
     if granularity == "tensor":
         return None
-    if not isinstance(axis, Integral) or not -len(shape) <= axis < len(shape):
-        raise InputError(f"axis={axis!r} is not an axis of x, whose shape is {shape}")
+    channel = block_along(axis, shape)
+    if group_size is None:
+        return channel
     length = shape[axis]
-    if group_size is not None and (
-        not isinstance(group_size, Integral) or group_size < 1 or length % group_size
-    ):
+    if not isinstance(group_size, Integral) or group_size < 1 or length % group_size:
         fitting = [size for size in (16, 32, 64, 128, 256) if length % size == 0] or [length]
         raise InputError(
             f"group_size={group_size!r} does not divide the {length} values along axis {axis}: "
             f"choose a divisor such as {', '.join(map(str, fitting))}, or granularity='channel'"
         )
-    block = [1] * len(shape)
-    block[axis] = int(group_size or max(length, 1))
-    return tuple(block)
+    return block_along(axis, shape, int(group_size))

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from numbers import Integral
 
+import numpy as np
 import torch
 
-from gemmlab.errors import InputError, choose, warn
+from gemmlab.errors import InputError, choose, prefixed, warn
+from gemmlab.formats.tensors import to_tensor
 from gemmlab.quant.codecs import fixed_groups, hub, pytorch
 from gemmlab.quant.codecs.common import Stored
 from gemmlab.quant.integer_weight import IntegerWeight
@@ -32,13 +34,15 @@ def pack(weight: Quantized, layout: str) -> dict[str, torch.Tensor]:
     """
     layout, plain = choose("layout", layout, CODECS), IntegerWeight.of(weight)
     codec = CODECS[layout]
-    try:
+    with prefixed(f"cannot pack as {layout}"):
         _check_bits(plain.bits, codec.bits)
         if plain.group_index is not None and not codec.takes_group_index:
             raise InputError("it has no group index: use gptq_v2 or compressed_tensors")
-        return codec.encode(plain)
-    except InputError as error:
-        raise InputError(f"cannot pack as {layout}: {error}") from None
+        arrays = {name: np.array(x, order="C") for name, x in codec.encode(plain).items()}
+    return {
+        name: to_tensor(x, plain.scale_format) if x.dtype == np.float32 else torch.from_numpy(x)
+        for name, x in arrays.items()
+    }
 
 
 def unpack(
@@ -71,7 +75,7 @@ def unpack(
         int4 or int8, of the shape (out, in).
     """
     layout = choose("layout", layout, CODECS)
-    try:
+    with prefixed(f"cannot unpack as {layout}"):
         if not isinstance(tensors, Mapping):
             raise InputError(f"it takes a dict of named tensors, not {type(tensors).__name__}")
         if bits is not None:
@@ -86,8 +90,6 @@ def unpack(
             raise InputError(f"wrap_zeros is True or False, not {wrap_zeros!r}")
         stored = Stored(tensors, bits, group_size, wrap_zeros)
         weight = CODECS[layout].decode(stored).quantized()
-    except InputError as error:
-        raise InputError(f"cannot unpack as {layout}: {error}") from None
     if wrap_zeros is not None and layout != "gptq_v1":
         warn(f"wrap_zeros is not used: it is for gptq_v1, not for {layout}")
     if left := [str(name) for name in tensors if stored.has(name) and name not in stored.read]:

@@ -1,7 +1,7 @@
 """The public quantiser."""
 
 import reprlib
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant import scales
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.integers import quantize_integers
-from gemmlab.quant.quantized import Block, Quantized, scale_shape, spread
+from gemmlab.quant.quantized import Block, Quantized, block_along, scale_shape, spread
 from gemmlab.quant.recipes import TILE
 
 # Each granularity's scale format, and its block length along K where that is fixed.
@@ -30,6 +30,7 @@ GRANULARITIES = {
 }
 _SHORTHANDS = {"mxfp8": (E4M3, "mx"), "mxfp4": (E2M1, "mx"), "nvfp4": (E2M1, "nvfp4")}
 _CODE_FORMATS = [name for name, fmt in FORMATS.items() if fmt.bits <= 8 and fmt.has_zero]
+_CHOICES = [*_CODE_FORMATS, *_SHORTHANDS, *INTEGER_BITS]
 
 
 def quantize(
@@ -193,13 +194,10 @@ def _format_and_granularity(dtype: object, granularity: str | None) -> tuple[For
     try:
         fmt = get_format(dtype)
     except InputError:
-        raise unknown_name(
-            "format", str(dtype), [*_CODE_FORMATS, *_SHORTHANDS, *INTEGER_BITS]
-        ) from None
+        raise unknown_name("format", str(dtype), _CHOICES) from None
     if fmt.name not in _CODE_FORMATS:
         raise InputError(
-            f"cannot quantise to {fmt.name}: use gl.cast, or choose from "
-            f"{', '.join([*_CODE_FORMATS, *_SHORTHANDS, *INTEGER_BITS])}"
+            f"cannot quantise to {fmt.name}: use gl.cast, or choose from {', '.join(_CHOICES)}"
         )
     if granularity == "nvfp4" and fmt != E2M1:
         raise InputError(f"the granularity 'nvfp4' is for {E2M1.name}, not {fmt.name}")
@@ -209,15 +207,12 @@ def _format_and_granularity(dtype: object, granularity: str | None) -> tuple[For
 def _block(granularity: str, shape: tuple[int, ...], axis: int) -> Block:
     if granularity == "tensor":
         return None
-    if not isinstance(axis, Integral) or not -len(shape) <= axis < len(shape):
-        raise InputError(f"axis={axis!r} is not an axis of x, whose shape is {shape}")
-    if granularity == "128x128":
-        if len(shape) < 2:
-            raise InputError(f"the granularity '128x128' needs a matrix, not the shape {shape}")
-        return (*[1] * (len(shape) - 2), TILE, TILE)
-    block = [1] * len(shape)
-    block[axis] = GRANULARITIES[granularity][1] or max(shape[axis], 1)
-    return tuple(block)
+    block = block_along(axis, shape, GRANULARITIES[granularity][1])
+    if granularity != "128x128":
+        return block
+    if len(shape) < 2:
+        raise InputError(f"the granularity '128x128' needs a matrix, not the shape {shape}")
+    return (*[1] * (len(shape) - 2), TILE, TILE)
 
 
 def is_between(value: Any, least: float, most: float) -> bool:

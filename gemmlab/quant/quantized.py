@@ -2,6 +2,7 @@
 
 import html
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -85,8 +86,8 @@ class Quantized:
         scale_type = str(self.scale.dtype).removeprefix("torch.")
         return (
             f"<Quantized {self.shape} {self.format}, with {shared} {scale_type} scale"
-            f"{' and a global one' * (self.global_scale is not None)}"
-            f"{' and zero point' * (self.zero_point is not None)}; "
+            f"{'' if self.global_scale is None else ' and a global one'}"
+            f"{'' if self.zero_point is None else ' and zero point'}; "
             f"{self.saturated} saturated, {self.underflowed} underflowed>"
         )
 
@@ -106,3 +107,12 @@ def spread(scale: np.ndarray, block: Block, shape: tuple[int, ...]) -> np.ndarra
         if side > 1 and scale.shape[axis] > 1:
             scale = np.take(scale, np.arange(shape[axis]) // side, axis)
     return scale
+
+
+def block_along(axis: int, shape: tuple[int, ...], length: int | None = None) -> tuple[int, ...]:
+    """The shape of a run of `length` values along an axis of x, or of all that it has."""
+    if not isinstance(axis, Integral) or not -len(shape) <= axis < len(shape):
+        raise InputError(f"axis={axis!r} is not an axis of x, whose shape is {shape}")
+    block = [1] * len(shape)
+    block[axis] = length or max(shape[axis], 1)
+    return tuple(block)

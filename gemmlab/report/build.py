@@ -29,7 +29,7 @@ class _Draft:
     """A report on its way. It holds its folder's lock until `exit` is closed."""
 
     def __init__(self, job: Job, runner: Runner, outer: ExitStack) -> None:
-        self.job, self.cache = job, Cache.of(job.folder)
+        self.job, self.cache = job, Cache(job.folder)
         self.done: dict[str, Done] = {}
         self.exit = outer.enter_context(ExitStack())
         self.exit.enter_context(_writing(job.folder))
@@ -95,7 +95,7 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
                 draft.sources.require_unchanged()
                 draft.cache.store(draft.tasks[name], draft.keys[name], done)
             count, draft.done[name] = count + 1, done
-            whose = f"{draft.job.folder.name} " * (len(jobs) > 1)
+            whose = f"{draft.job.folder.name} " if len(jobs) > 1 else ""
             how = f"{done.seconds:.0f} s" if is_new else "reused"
             print(f"[{count}/{total}] {whose}{name}: {how}", flush=True)
             if len(draft.done) == len(draft.tasks):
@@ -140,8 +140,10 @@ def _as_completed(futures: Collection[Future[Done]], runner: Runner) -> Iterator
     while waiting := {future for future in waiting if not future.cancelled()}:
         finished, waiting = wait(waiting, _PATIENCE, FIRST_COMPLETED)
         yield from (future for future in futures if future in finished)
-        if not finished and (notice := runner.notice()) != said and (said := notice):
-            print(notice, file=sys.stderr, flush=True)
+        if not finished and (notice := runner.notice()) != said:
+            said = notice
+            if notice:
+                print(notice, file=sys.stderr, flush=True)
 
 
 def _kept(done: Done, path: Path) -> ReportError:

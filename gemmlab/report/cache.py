@@ -4,24 +4,19 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gemmlab.report.tasks import Done, Task
 
 
-@dataclass(frozen=True)
 class Cache:
     """An entry is a line of JSON with its key and checksum, then its notebook.
 
     A study has one entry for each set of parameters, so a quick run costs a full one nothing.
     """
 
-    folder: Path
-
-    @classmethod
-    def of(cls, report: Path) -> "Cache":
-        return cls(report.parent / ".cache" / report.name)
+    def __init__(self, report: Path) -> None:
+        self.folder = report.parent / ".cache" / report.name
 
     def load(self, task: Task, key: str) -> Done | None:
         try:

@@ -52,7 +52,7 @@ class Cluster:
         self.client, self._token = client, uuid.uuid4().hex
         self._futures: list[tuple[Any, str | None]] = []
         self._live: dict[str, LiveDevice] = {}
-        if not (workers := self._workers()):
+        if not (threads := client.nthreads()):
             raise InputError(
                 f"the scheduler at {address} has no workers: start some, or wait for them"
             )
@@ -67,8 +67,8 @@ class Cluster:
         self.environments = [distinct[key] for key in sorted(distinct)]
         self._slots: Counter[str] = Counter()
         for name, (_, cores) in found.items():
-            self._slots[cores] += workers.get(name, {}).get("nthreads", 1)
-        self.description = f"on {len(workers)} workers of {address}"
+            self._slots[cores] += threads.get(name, 1)
+        self.description = f"on {len(threads)} workers of {address}"
 
     def find_live(self, name: str, profile: Device) -> LiveDevice:
         if not (able := self._declaring(profile.name)):
@@ -107,7 +107,7 @@ class Cluster:
         try:
             for gpu in {gpu for future, gpu in self._futures if not future.done()}:
                 if not self._declaring(gpu):
-                    return "waiting for a worker" + f" that declares {gpu}" * bool(gpu)
+                    return "waiting for a worker" + (f" that declares {gpu}" if gpu else "")
         except Exception as error:  # the scheduler is gone, and its futures will say so
             return f"the scheduler does not answer: {first_line(error)}"
         return ""
@@ -118,16 +118,12 @@ class Cluster:
                 self.client.cancel(unfinished)
                 self.client.run(_stop, self._token, on_error="ignore")
 
-    def _workers(self) -> dict[str, Any]:
-        threads = self.client.nthreads()
+    def _declaring(self, gpu: str | None) -> list[str]:
+        """The workers that have this profile's name among their resources; for None, all."""
         resources = self.client.run_on_scheduler(
             lambda dask_scheduler: {a: w.resources for a, w in dask_scheduler.workers.items()}
         )
-        return {a: {"nthreads": n, "resources": resources.get(a, {})} for a, n in threads.items()}
-
-    def _declaring(self, gpu: str | None) -> list[str]:
-        workers = self._workers().items()
-        return [name for name, w in workers if not gpu or w["resources"].get(gpu, 0) >= 1]
+        return [name for name, own in resources.items() if not gpu or own.get(gpu, 0) >= 1]
 
 
 @contextmanager

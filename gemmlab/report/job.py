@@ -10,9 +10,9 @@ from gemmlab.backends.live.device import LiveDevice
 from gemmlab.checkpoints.load import load_quantized
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError, choose
+from gemmlab.errors import InputError, choose, plain_name
 from gemmlab.files.layer import read_operands
-from gemmlab.files.settings import plain_key, read_nodes
+from gemmlab.files.settings import read_nodes
 from gemmlab.limits import require_room
 from gemmlab.quant.quantized import Quantized
 from gemmlab.report import contents, parameters
@@ -69,11 +69,9 @@ class Job:
 
 def plan_jobs(devices: Sequence[str], **options: Any) -> list[Job]:
     """A job for each device, and for several their comparison. The options are `plan_job`'s."""
-    names = [
-        n
-        for name in devices
-        for n in (registry.packaged_devices() if name.lower() == ALL else [name])
-    ]
+    names: list[str] = []
+    for name in devices:
+        names += registry.packaged_devices() if name.lower() == ALL else [name]
     jobs: dict[str, Job] = {}
     for name in names:
         job = plan_job(name, **options)
@@ -94,10 +92,7 @@ def plan_jobs(devices: Sequence[str], **options: Any) -> list[Job]:
     joint = list(filter(contents.compares_devices, studies))
     if shared.layout == "report" or not joint:
         standard = contents.read_studies(root / "notebooks", [contents.COMPARISON])
-        joint = [
-            *(notebook for notebook in joint if notebook.name != contents.COMPARISON),
-            *standard,
-        ]
+        joint = [notebook for notebook in joint if notebook.name != contents.COMPARISON] + standard
     taken = {name for notebook in joint for name in notebook.parameters} | {"bibliography"}
     unused = {*parameters.PATHS, "operands", "layer"} - taken | {"recording"}
     comparison = replace(
@@ -183,7 +178,7 @@ def plan_job(
         raise InputError("a paper needs a study: name one under `studies`, or with --study")
     check_markdown(job.notebooks, resolved.abstract, job.bibliography)
     asked = {
-        plain_key(key) for key in [*(read_nodes(params) if params else ()), *(overrides or ())]
+        plain_name(key) for key in [*(read_nodes(params) if params else ()), *(overrides or ())]
     }
     return replace(job, warnings=tuple(unused_parameters(job, asked)))
 
@@ -239,9 +234,8 @@ def load_checkpoint(given: Parameters) -> Quantized:
     except InputError as error:
         for key, example in [("gptq_version", "1"), ("wrap_zeros", "true")]:
             if f"{key}=" in str(error):
-                hint = (
-                    f"For a report, write `{key}: {example}` in a file, and pass it as "
+                raise InputError(
+                    f"{error}. For a report, write `{key}: {example}` in a file, and pass it as "
                     "--params (PARAMS=)"
-                )
-                raise InputError(f"{error}. {hint}") from None
+                ) from None
         raise

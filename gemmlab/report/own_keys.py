@@ -11,8 +11,7 @@ from typing import Any
 
 import yaml
 
-from gemmlab.errors import InputError, unknown_name
-from gemmlab.files.settings import plain_key
+from gemmlab.errors import InputError, plain_name, unknown_name
 from gemmlab.report.notebooks import Notebook
 
 SET_BY_FLAGS = {
@@ -23,7 +22,7 @@ SET_BY_FLAGS = {
 }
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_TRUTHS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 _ANSWERS = {"yes": True, "no": False, "on": True, "off": False}
 
 
@@ -52,9 +51,9 @@ def read_own_keys(
     }
     values = {}
     for key in keys:
-        if flag := SET_BY_FLAGS.get(plain_key(key.name)):
+        if flag := SET_BY_FLAGS.get(plain_name(key.name)):
             raise InputError(f"{key.place}: {key.name} is not set in a file: use {flag}")
-        alike = [name for name in examples if plain_key(name) == plain_key(key.name)]
+        alike = [name for name in examples if plain_name(name) == plain_name(key.name)]
         if not alike:
             known = dict.fromkeys([*report_keys, *examples])
             raise InputError(f"{key.place}: {unknown_name('key', key.name, known)}")
@@ -85,9 +84,9 @@ def _scalar(node: yaml.ScalarNode, example: Any, key: OwnKey) -> Any:
     wants_number = isinstance(example, int | float)  # or true or false
     if isinstance(example, str) or (node.style and not wants_number):
         return text
-    truths = _TRUTHS | _ANSWERS if isinstance(example, bool) else _TRUTHS
-    if text.lower() in truths and (isinstance(example, bool) or not wants_number):
-        return truths[text.lower()]
+    booleans = _BOOLEANS | _ANSWERS if isinstance(example, bool) else _BOOLEANS
+    if text.lower() in booleans and (isinstance(example, bool) or not wants_number):
+        return booleans[text.lower()]
     if _NUMBER.fullmatch(text) and not isinstance(example, bool):
         if text.lstrip("+-").isdecimal():
             return int(text)

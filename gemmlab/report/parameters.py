@@ -1,5 +1,6 @@
 """A report's parameters: their schema, and the files that they come from."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import pydantic
 from pydantic import AfterValidator, Field
 
 from gemmlab.analysis.families import FAMILIES
-from gemmlab.errors import InputError, choose
+from gemmlab.errors import InputError, choose, plain_name
 from gemmlab.files.settings import (
     Count,
     FormatName,
@@ -15,7 +16,6 @@ from gemmlab.files.settings import (
     Several,
     Whole,
     describe_error,
-    plain_key,
     read_nodes,
     read_record,
 )
@@ -78,7 +78,7 @@ def own_keys(path: Path) -> list[OwnKey]:
     """The file's keys that are not the report's. A notebook must have them."""
     known = {"format_version", *Parameters.model_fields}
     nodes = read_nodes(path).items()
-    return [OwnKey(key, node, path) for key, node in nodes if plain_key(key) not in known]
+    return [OwnKey(key, node, path) for key, node in nodes if plain_name(key) not in known]
 
 
 def resolve(files: list[Path], overrides: dict[str, Any]) -> Parameters:
@@ -98,13 +98,15 @@ def resolve(files: list[Path], overrides: dict[str, Any]) -> Parameters:
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    def absolute(name: str) -> str:
-        return str((folder / Path(name).expanduser()).absolute())
+    return with_paths(values, lambda name: str((folder / Path(name).expanduser()).absolute()))
 
-    anchored = dict(values)
-    if values.get("tensors"):
-        anchored["tensors"] = [absolute(name) for name in values["tensors"]]
-    for key in PATHS[1:]:
-        if values.get(key):
-            anchored[key] = absolute(values[key])
-    return anchored
+
+def with_paths(
+    values: dict[str, Any], change: Callable[[str], str], keys: Iterable[str] = PATHS
+) -> dict[str, Any]:
+    """The parameters, with `change` applied to each path that these keys hold."""
+    return values | {
+        key: list(map(change, value)) if isinstance(value, list | tuple) else change(value)
+        for key in keys
+        if (value := values.get(key))
+    }

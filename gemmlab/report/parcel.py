@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 
+from gemmlab.analysis.rows import as_list
 from gemmlab.checkpoints.load import layer_tensors
+from gemmlab.checkpoints.shards import folder_of
 from gemmlab.report.manifest import capture_files
-from gemmlab.report.parameters import PATHS
+from gemmlab.report.parameters import PATHS, with_paths
 from gemmlab.report.tasks import Task
 
-_PROFILES = ("device", "devices", "compared")
+_FILE_KEYS = (*PATHS, "device", "devices", "compared")
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,18 @@ class Parcel:
     places: dict[str, str]
 
     def unpack(self, folder: Path) -> Task:
-        def moved(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(moved, value))
-            return str(folder / self.places[value]) if value in self.places else value
+        def moved(name: str) -> str:
+            return str(folder / self.places[name]) if name in self.places else name
 
         (folder / "notebooks").mkdir()
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-        notebook, given = self.task.notebook, self.task.parameters
+        notebook = self.task.notebook
         return replace(
             self.task,
             notebook=replace(notebook, path=folder / "notebooks" / notebook.path.name),
-            parameters={k: moved(v) if k in (*PATHS, *_PROFILES) else v for k, v in given.items()},
+            parameters=with_paths(self.task.parameters, moved, _FILE_KEYS),
         )
 
 
@@ -47,9 +46,8 @@ def pack(task: Task) -> Parcel:
         f"notebooks/{path.relative_to(home).as_posix()}": path.read_bytes() for path in task.modules
     }
     places: dict[str, str] = {}
-    for key in (*PATHS, *_PROFILES):
-        value = task.parameters.get(key) or []
-        for name in [value] if isinstance(value, str) else value:
+    for key in _FILE_KEYS:
+        for name in as_list(task.parameters.get(key) or ()):
             if not (path := Path(name)).is_absolute():  # a packaged profile
                 continue
             place = places[name] = f"{len(places)}/{path.name}"
@@ -59,7 +57,7 @@ def pack(task: Task) -> Parcel:
                     f"{place}/{f.relative_to(path).as_posix()}": f.read_bytes() for f in found
                 }
             elif key == "checkpoint" and path.suffix.lower() != ".gguf":
-                configs = (path if path.is_dir() else path.parent).glob("*config.json")
+                configs = folder_of(path).glob("*config.json")
                 files |= {f"{place}/{config.name}": config.read_bytes() for config in configs}
                 tensors = layer_tensors(path, task.parameters["layer"])
                 files[f"{place}/model.safetensors"] = safetensors.torch.save(tensors)

@@ -13,10 +13,10 @@ import yaml
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, prefixed
 from gemmlab.report import manifest
 from gemmlab.report.job import Job, plan_jobs
-from gemmlab.report.parameters import PATHS
+from gemmlab.report.parameters import with_paths
 
 _UNSEEN = "put the published tables/ beside the manifest to see how"
 _DIGITS = 9  # |A||B| is a float64 product, whose last bits depend on the BLAS and the CPU
@@ -44,9 +44,7 @@ def plan_again(
         return str(beside.absolute()) if beside.exists() else name
 
     try:
-        given = dict(old["parameters"])
-        for key in filter(given.get, PATHS):
-            given[key] = list(map(located, given[key])) if key == "tensors" else located(given[key])
+        given = with_paths(old["parameters"], located)
         names = old["parameters"].get("compared") or [old["parameters"]["device"]]
         profiles = list(old["compared"].values()) if old.get("compared") else [old["profile"]]
         devices = [_profile(*pair, out) for pair in zip(names, profiles, strict=True)]
@@ -75,10 +73,11 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         for name, version in old["versions"].items()
         if version != new["versions"].get(name)
     ]
-    for key in ("code", "profile", "compared", "live"):
-        causes += [f"the {key.replace('compared', 'profile')} differs"] * (
-            old.get(key) != new.get(key)
-        )
+    causes += [
+        f"the {key.replace('compared', 'profile')} differs"
+        for key in ("code", "profile", "compared", "live")
+        if old.get(key) != new.get(key)
+    ]
     for kind in ("notebooks", "inputs"):
         before, after = (
             {short: m[kind][name]["sha256"] for name, short in _short_names(m[kind]).items()}
@@ -88,7 +87,8 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
     machines = [
         {e.get("ran_on", {}).get("processor") for e in m["notebooks"].values()} for m in (old, new)
     ]
-    causes += ["the CPU differs"] * (machines[0] != machines[1])
+    if machines[0] != machines[1]:
+        causes.append("the CPU differs")
     hashes = ({name: entry["sha256"] for name, entry in m["outputs"].items()} for m in (old, new))
     changed = list(_changed(*hashes))
     tables = {
@@ -112,17 +112,16 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         headline = f"reproduced: every table is the same to {_DIGITS} digits"
         headline += ", leaving out columns that depend on the machine"
     else:
-        headline = (
-            "reproduced: every " + ("table" if changed else "file") + " is the same, byte for byte"
-        )
+        headline = f"reproduced: every {'table' if changed else 'file'} is the same, byte for byte"
     lines = [f"differs: {name} ({how})" for name, how in tables.items()]
     lines += [
         f"altered: the published {name} does not have the manifest's hash" for name in altered
     ]
     if others := [name for name in changed if not name.startswith("tables/")]:
-        figures = sum(name.startswith("figures/") for name in others)
         named = [name for name in others if not name.startswith("figures/")]
-        lines.append(f"other bytes in: {', '.join(named + [f'{figures} figures'] * bool(figures))}")
+        if figures := len(others) - len(named):
+            named.append(f"{figures} figures")
+        lines.append(f"other bytes in: {', '.join(named)}")
     return not (tables or altered), [headline, *lines, *(f"note: {cause}" for cause in causes)]
 
 
@@ -132,11 +131,9 @@ def _profile(argument: str, recorded: dict[str, Any], out: Path) -> str:
         return argument
     name = Path(argument).name if Path(argument).is_absolute() else f"{Path(argument).name}.yaml"
     file = out.expanduser() / ".cache" / "profiles" / name
-    try:
+    with prefixed(f"cannot write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(yaml.safe_dump(recorded["content"]), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror}") from None
     return str(file)
 
 

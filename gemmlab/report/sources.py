@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from gemmlab.checkpoints.shards import folder_of
 from gemmlab.errors import ReportError
 from gemmlab.report.environment import code_files
 from gemmlab.report.job import Job
@@ -20,7 +21,7 @@ class Sources:
         files = [Path(name) for name in names if name and Path(name).is_absolute()]
         files += capture_files(given.captures) if given.captures else []
         if given.checkpoint:
-            folder = path if (path := Path(given.checkpoint)).is_dir() else path.parent
+            folder = folder_of(Path(given.checkpoint))
             files += [*folder.glob("*config.json"), *folder.glob("*.safetensors")]
         files += [*code_files(), *(path for task in tasks for path in task.modules)]
         self._stamps = {path: _stamp(path) for path in files if path.is_file()}

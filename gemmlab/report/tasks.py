@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gemmlab.analysis.rows import as_list
 from gemmlab.errors import ReportError
 from gemmlab.report.environment import environment
 from gemmlab.report.job import Job
@@ -46,16 +47,11 @@ class Task:
 
     def key(self, manifest: dict[str, Any], environments: list[dict[str, Any]]) -> str:
         """A hash of all that the result depends on."""
-        named = [self.parameters.get(key) or () for key in PATHS]
-        roots = [root for value in named for root in ([value] if isinstance(value, str) else value)]
+        roots = tuple(root for key in PATHS for root in as_list(self.parameters.get(key) or ()))
         facts = [
             self.notebook.sha256,
             self.parameters,
-            {
-                name: entry
-                for name, entry in manifest["inputs"].items()
-                if name.startswith(tuple(roots))
-            },
+            {name: entry for name, entry in manifest["inputs"].items() if name.startswith(roots)},
             [manifest["profile"], manifest.get("compared"), manifest["live"] if self.gpu else None],
             [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in self.modules],
             environments,

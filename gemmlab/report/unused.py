@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from gemmlab.files.settings import plain_key
+from gemmlab.errors import plain_name
 from gemmlab.report.chapters import Chapter
 from gemmlab.report.notebooks import Notebook
 from gemmlab.report.parameters import FOR_THE_REPORT
@@ -22,7 +22,7 @@ def unused_parameters(job: "Job", asked: Collection[str]) -> Iterator[str]:
     """Warnings for the keys that do not reach a study. The user has set those that are `asked`."""
     given = job.parameters
     keys = [key for key in job.notebook_parameters if key not in FOR_THE_REPORT]
-    wanted = [key for key in keys if plain_key(key) in asked or (key == "live" and job.live)]
+    wanted = [key for key in keys if plain_name(key) in asked or (key == "live" and job.live)]
     taken = {name for notebook in job.notebooks for name in notebook.parameters}
     if unused := [key for key in wanted if key not in {*taken, *_NAME_DEVICES}]:
         yield f"no study of this report takes {', '.join(unused)}, so it is not used"

@@ -4,6 +4,7 @@ from gemmlab.studies.amax import amax_bias_case, amax_sweep, delayed_scaling
 from gemmlab.studies.comparison import agreement, side_by_side
 from gemmlab.studies.conformance import conformance
 from gemmlab.studies.convolutions import batch_norm_folding, mobile_operators
+from gemmlab.studies.fp8 import padded_operands
 from gemmlab.studies.gradients import (
     accumulator_bias,
     fusion_sweep,
@@ -13,7 +14,7 @@ from gemmlab.studies.gradients import (
 from gemmlab.studies.inputs import load_layer, stored_layer
 from gemmlab.studies.integer_weights import dequant_sweep, weight_stages
 from gemmlab.studies.models import model_drift
-from gemmlab.studies.porting import padded_operands, port_layer
+from gemmlab.studies.porting import port_layer
 from gemmlab.studies.profile import units
 from gemmlab.studies.scaling import (
     accumulation_sweep,

@@ -8,20 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import (
-    AnyDevice,
-    Devices,
-    Rows,
-    as_devices,
-    as_list,
-    whole_number,
-    whole_numbers,
-)
+from gemmlab.analysis.rows import AnyDevice, Devices, as_devices, as_list, whole_number
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import FLOAT32, Format, get_format
 from gemmlab.limits import require_room
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
 from gemmlab.powers import powers_of
@@ -30,7 +22,7 @@ from gemmlab.quant.scales import amax_scale
 from gemmlab.studies.fp8 import fp8_formats
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import draw
-from gemmlab.studies.tabulate import tabulate
+from gemmlab.studies.tabulate import Rows, tabulate
 from gemmlab.validation.upstream.pytorch_fp8 import Setup, bias_case_amaxes
 
 _SIZE, _LENGTH = 16, 64
@@ -94,8 +86,7 @@ def amax_sweep(
     return tabulate(
         trial, ["format", "output", "bias", "level", "seed"],
         lambda row: f"a {row['output']} output" + (" with a bias" if row["bias"] else ""),
-        seed=whole_numbers(seeds, "seeds", 0), output=[e4m3, e5m2, *_WIDE], bias=(False, True),
-        level=as_list(levels), device=targets,
+        seed=seeds, output=[e4m3, e5m2, *_WIDE], bias=(False, True), level=levels, device=targets,
     )  # fmt: skip
 
 
@@ -186,11 +177,10 @@ def delayed_scaling(
     history, margins = whole_number(history, "history"), as_list(margins)
     if not all(is_between(margin, -1023, 1023) for margin in margins):
         raise InputError(f"margins are binades, from -1023 to 1023; got {reprlib.repr(margins)}")
-    emulated = [device for device in targets if not device.is_live]
-    for device in targets:
+    for device, signal, margin, feed in product(targets, gains, margins, FEEDS):
         if device.is_live:
             rows.leave_out(device, "the delayed-scaling loop")
-    for device, signal, margin, feed in product(emulated, gains, margins, FEEDS):
+            continue
         amaxes = [first * amplitude]
         for step, ((a, b), gain) in enumerate(zip(operands, gains[signal], strict=True)):
             scale = np.float32(1) / amax_scale(
@@ -207,7 +197,7 @@ def delayed_scaling(
                 step=step, amax=float(np.abs(exact).max() / scale),
                 scale_result=float(scale),
                 clipped=float((np.abs(exact) > top).mean()),
-                normwise=distance(result.values.double().numpy(), exact, exact),
+                normwise=normwise(result.values.double().numpy() - exact, exact),
             )  # fmt: skip
     return rows.table()
 
@@ -226,7 +216,7 @@ def _amaxes(result: Result, result_scale: float, output: Format) -> dict[str, ob
     work_around, scaled = _read_back(result) / result_scale, exact * result_scale
     state = "too large" if scaled > output.max_value else "in range"
     state = "too small" if scaled < 2.0**output.min_exponent else state
-    extra = FLOAT32.unit_roundoff * (result_scale != 1)  # the product with scale_result
+    extra = 0 if result_scale == 1 else FLOAT32.unit_roundoff  # the product with scale_result
     return {
         "state": state,
         "exact": exact,

@@ -1,27 +1,23 @@
 """Several devices on the same operands."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import (
-    AnyDevice,
-    Devices,
-    Rows,
-    as_devices,
-    whole_number,
-    whole_numbers,
-)
+from gemmlab.analysis.rows import AnyDevice, Devices, as_devices
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
 from gemmlab.quant.quantize import quantize
-from gemmlab.studies.inputs import checked_inputs, draw
-from gemmlab.studies.tabulate import tabulate
+from gemmlab.studies.inputs import draw
+from gemmlab.studies.tabulate import Rows, tabulate
 
 _FORMATS = ("tf32", "bfloat16", "float16", "e4m3")
+_FORMATS_AND_OUTPUTS = [
+    ("tf32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16"), ("float16", "float32"),
+    ("float16", "float16"), ("e4m3", "float32"), ("e4m3", "bfloat16"),
+]  # fmt: skip
 
 
 def side_by_side(
@@ -54,16 +50,14 @@ def side_by_side(
     pandas.DataFrame
         A row for each device, format, input, K and seed.
     """
-    size = whole_number(size, "size")
 
     def trial(input: str, k: int, seed: int, format: str, device: AnyDevice) -> Result:
         a, b = _operands(format, *draw(input, size, k, seed))
         return _multiply(a, b, format, device, "float32")
 
     return tabulate(
-        trial, ["format", "input", "k", "seed"], input=checked_inputs(inputs),
-        k=whole_numbers(lengths, "lengths"), seed=whole_numbers(seeds, "seeds", 0),
-        format=_FORMATS, device=as_devices(devices),
+        trial, ["format", "input", "k", "seed"],
+        input=inputs, k=lengths, seed=seeds, format=_FORMATS, device=devices,
     )  # fmt: skip
 
 
@@ -91,19 +85,17 @@ def agreement(
         with that format.
     """
     targets, rows = as_devices(devices), Rows()
-    length, size = whole_number(length, "length"), whole_number(size, "size")
-    seed = whole_number(seed, "seed", 0)
-    for fmt, output in product(_FORMATS, ("float32", "16 bits")):
+    for fmt, output in _FORMATS_AND_OUTPUTS:
         a, b = _operands(fmt, *draw("Gaussian", size, length, seed))
-        own = {"float16": "float16"}.get(fmt, "bfloat16") if output == "16 bits" else output
         seen: dict[str, np.ndarray] = {}
-        for device in targets if (fmt, output) != ("tf32", "16 bits") else ():
+        for device in targets:
             with rows.attempt(device, fmt):
-                result = _multiply(a, b, fmt, device, own)
+                result = _multiply(a, b, fmt, device, output)
                 values = seen[device.name] = to_float64(result.values)
-                twin = next(name for name, x in seen.items() if np.array_equal(x, values, True))
+                same_as = next(name for name, x in seen.items() if np.array_equal(x, values, True))
                 rows.add(
-                    device, result.plan, format=fmt, output=own, profile=device.name, same_as=twin,
+                    device, result.plan, format=fmt, output=output, profile=device.name,
+                    same_as=same_as,
                     differing_share=float((values != next(iter(seen.values()))).mean()),
                 )  # fmt: skip
     return rows.table()

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, whole_numbers
+from gemmlab.analysis.rows import AnyDevice, Devices, as_devices, as_list, whole_number
 from gemmlab.analysis.sampling import read_work
 from gemmlab.errors import InputError, NotModelledError, RefusedError, choose
 from gemmlab.evidence import Plan
+from gemmlab.studies.tabulate import Rows
 from gemmlab.validation.upstream import pytorch_fp8
 from gemmlab.validation.upstream.case import Case, Run, profile_name, score, stage_to_blame
+from gemmlab.validation.upstream.pytorch_fp8 import FAILS, NOT_ASSERTED, PASSES, REFUSED
 from gemmlab.validation.upstream.suites import Suite, known_miss
 from gemmlab.validation.upstream.suites import suites as all_suites
 
-PASS, FAIL, REFUSED, NOT_APPLICABLE = "pass", "fail", "refused", "not applicable"
+PASS, FAIL, NOT_APPLICABLE = "pass", "fail", "not applicable"
 
 _BLANK = {
     "suite": "", "source": "", "own_device": False, "case": "", "shape": "", "format": "",
@@ -56,13 +58,11 @@ def conformance(
         failure has the stage to `blame`, and is `as_expected` only if it is known.
     """
     known, targets, rows = all_suites(), as_devices(devices), Rows()
-    names = (
-        list(known) if suites is None else suites if isinstance(suites, list | tuple) else [suites]
-    )
+    names = list(known) if suites is None else as_list(suites)
     if not names:
         raise InputError(f"the list of suites is empty. Choose from {', '.join(known)}")
     chosen = [known[choose("suite", name, known)] for name in names]
-    (seed,) = whole_numbers(seed, "seed", 0)
+    seed = whole_number(seed, "seed", 0)
     for device, suite in product(targets, chosen):
         for case in suite.cases:
             run, plan = Run(device, read_work(sample_work), seed, with_what_ifs=False), None
@@ -108,16 +108,16 @@ def _asserted(case: pytorch_fp8.Case, run: Run, like: AnyDevice) -> dict[str, An
         expected, outcome, reason = case.run(run.device, like, run.seed)
     except NotModelledError as error:
         return {"format": "FP8", "verdict": NOT_APPLICABLE, "note": str(error)}
-    verdict = {pytorch_fp8.PASSES: PASS, pytorch_fp8.FAILS: FAIL}.get(outcome, REFUSED)
-    as_expected = expected in (outcome, pytorch_fp8.NOT_ASSERTED)
+    verdict = {PASSES: PASS, FAILS: FAIL}.get(outcome, REFUSED)
+    as_expected = expected in (outcome, NOT_ASSERTED)
     if case.needs_native_amax and run.device.is_live and verdict != REFUSED:
         reason = "upstream asserts this of a native amax, and torch returns none"
-    elif expected != case.expected == pytorch_fp8.REFUSED and expected != pytorch_fp8.NOT_ASSERTED:
+    elif case.expected == REFUSED and expected in (PASSES, FAILS):
         reason = f"later versions of the test expect that it {expected}, not a refusal"
-    elif verdict != REFUSED and expected != pytorch_fp8.PASSES:
-        reason = {
-            pytorch_fp8.REFUSED: "upstream expects a refusal",
-        }.get(expected, "upstream does not assert it here")
+    elif verdict != REFUSED and expected == REFUSED:
+        reason = "upstream expects a refusal"
+    elif verdict != REFUSED and expected == NOT_ASSERTED:
+        reason = "upstream does not assert it here"
     return {
         "format": "FP8",
         "outputs": "" if verdict == REFUSED else "all",

@@ -8,14 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gemmlab import mobile
-from gemmlab.analysis.rows import (
-    AnyDevice,
-    Devices,
-    as_devices,
-    evidence_columns,
-    format_names,
-    whole_numbers,
-)
+from gemmlab.analysis.rows import AnyDevice, Devices, evidence_columns, format_names, whole_numbers
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
@@ -49,7 +42,6 @@ def mobile_operators(
         A row for each `operator`, device, format and seed. `k` is the number of terms in an
         output's sum, and `tolerance_used` that share.
     """
-    targets = as_devices(devices)
     cases = [
         ({"operator": name, "k": length, "seed": seed}, call)
         for seed in whole_numbers(seeds, "seeds", 0)
@@ -60,8 +52,8 @@ def mobile_operators(
         columns, call = case
         return columns | _measures(call(device=device, dtype=format))
 
-    names = format_names(formats, targets)
-    return tabulate(trial, ["format"], case=cases, device=targets, format=names)
+    names = format_names(formats, devices)
+    return tabulate(trial, ["format"], case=cases, device=devices, format=names)
 
 
 def batch_norm_folding(
@@ -92,7 +84,6 @@ def batch_norm_folding(
     pandas.DataFrame
         A row for each device, format, `weight_scale` and seed, `folded` and not.
     """
-    targets = as_devices(devices)
 
     def trial(seed: int, weight_scale: float, device: AnyDevice, format: str, folded: bool) -> Row:
         rng = np.random.default_rng(seed)
@@ -108,9 +99,9 @@ def batch_norm_folding(
         return _measures(result) | evidence_columns(result.plan)
 
     return tabulate(
-        trial, ["format", "weight_scale", "folded", "seed"], seed=whole_numbers(seeds, "seeds", 0),
+        trial, ["format", "weight_scale", "folded", "seed"], seed=seeds,
         weight_scale=[2.0**power for power in whole_numbers(powers, "powers", -60, 1023)],
-        device=targets, format=format_names(formats, targets), folded=(True, False),
+        device=devices, format=format_names(formats, devices), folded=(True, False),
     )  # fmt: skip
 
 

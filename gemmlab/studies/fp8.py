@@ -3,15 +3,14 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 
 import numpy as np
 
-from gemmlab.analysis.rows import AnyDevice, Rows, as_list, whole_number, whole_numbers
-from gemmlab.analysis.sampling import sample_outputs
+from gemmlab.analysis.rows import AnyDevice, as_list
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.errors import RefusedError
-from gemmlab.studies.inputs import Layer, draw, input_name
+from gemmlab.studies.inputs import Layer, draw, sample_layer
+from gemmlab.studies.tabulate import Rows, combinations
 
 Inputs = Sequence[str | Layer] | str | Layer
 
@@ -44,16 +43,23 @@ def layers(
         if isinstance(family, Layer):
             yield {"input": "layer", "k": family.shape[1], "seed": 0}, family
             continue
-        side = whole_number(size, "size")
-        for length, seed in product(
-            whole_numbers(lengths, "lengths"), whole_numbers(seeds, "seeds", 0)
-        ):
-            everything = sample_outputs((side, side), length, None, 0)
-            layer = Layer(draw(family, side, length, seed), everything, "")
-            yield {"input": input_name(family), "k": length, "seed": seed}, layer
+        for columns in combinations(input=family, k=lengths, seed=seeds):
+            a, b = draw(family, size, columns["k"], columns["seed"])
+            yield columns, Layer((a, b), sample_layer(len(a), b.shape, None), "")
 
 
-def padded(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With zeros along K and N up to sizes that libraries take. No error changes."""
-    length, columns = (-n % _MULTIPLE for n in b.shape)
-    return np.pad(a, [(0, 0), (0, length)]), np.pad(b, [(0, length), (0, columns)])
+def padded_operands(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """A layer's sampled a and b, with zeros along K and N up to sizes that scaled matmuls take.
+
+    Parameters
+    ----------
+    layer : Layer
+        From `load_layer`.
+
+    Returns
+    -------
+    a, b : float64 arrays
+        K and N are multiples of 32.
+    """
+    length, columns = (-n % _MULTIPLE for n in layer.b.shape)
+    return np.pad(layer.a, [(0, 0), (0, length)]), np.pad(layer.b, [(0, length), (0, columns)])

@@ -6,24 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import (
-    AnyDevice,
-    Devices,
-    as_devices,
-    evidence_columns,
-    format_names,
-    whole_number,
-    whole_numbers,
-)
+from gemmlab.analysis.rows import AnyDevice, Devices, evidence_columns, format_names, whole_numbers
 from gemmlab.devices.device import Device
 from gemmlab.formats.cast import cast
 from gemmlab.formats.off_thread import to_float64
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.ops.gemm import exact_matmul, linear
 from gemmlab.ops.gradients import linear_grad
 from gemmlab.ops.result import Result
 from gemmlab.studies.grid import Row
-from gemmlab.studies.inputs import checked_inputs, draw
+from gemmlab.studies.inputs import draw
 from gemmlab.studies.sweeps import Formats
 from gemmlab.studies.tabulate import tabulate
 
@@ -69,20 +61,18 @@ def fusion_sweep(
         A row for each device, format, seed and `epilogue`, `fused` and not. `kernels` counts those
         that ran: a live device cannot fuse every epilogue.
     """
-    targets = as_devices(devices)
-    length, size = whole_number(length, "length"), whole_number(size, "size")
 
     def trial(seed: int, format: str, device: AnyDevice, epilogue: str, fused: bool) -> Row:
         x, b = draw("Gaussian", size, length, seed)
-        w, bias = b.T / np.sqrt(length), np.random.default_rng(seed).normal(size=size)
+        w, bias = b.T / np.sqrt(len(b)), np.random.default_rng(seed).normal(size=len(x))
         options: dict[str, Any] = {"bias": bias} | _EPILOGUES[epilogue]
         result = linear(x, w, **options, fused=fused, dtype=format, device=device)
         kernels = sum(node["op"] == "kernel" for node in result.plan["lowering"]["nodes"])
-        return {"k": length, "kernels": kernels, **result.errors()}
+        return {"k": len(b), "kernels": kernels, **result.errors()}
 
     return tabulate(
-        trial, ["format", "k", "seed", "epilogue", "fused"], seed=whole_numbers(seeds, "seeds", 0),
-        format=format_names(formats, targets), device=targets, epilogue=_EPILOGUES,
+        trial, ["format", "k", "seed", "epilogue", "fused"], seed=seeds,
+        format=format_names(formats, devices), device=devices, epilogue=list(_EPILOGUES),
         fused=(True, False),
     )  # fmt: skip
 
@@ -120,7 +110,6 @@ def gradient_sweep(
     pandas.DataFrame
         A row for each device, format, input, batch, seed and `gradient`.
     """
-    targets, size = as_devices(devices), whole_number(size, "size")
 
     def trial(input: str, batch: int, seed: int, device: AnyDevice, format: str) -> Iterator[Row]:
         (grad, x), (w, _) = draw(input, size, batch, seed), draw(input, size, size, seed + 1)
@@ -129,9 +118,8 @@ def gradient_sweep(
             yield {"gradient": name, **result.errors(), **evidence_columns(result.plan)}
 
     return tabulate(
-        trial, ["format", "input", "batch", "seed"], input=checked_inputs(inputs),
-        batch=whole_numbers(batches, "batches"), seed=whole_numbers(seeds, "seeds", 0),
-        device=targets, format=format_names(formats, targets),
+        trial, ["format", "input", "batch", "seed"], input=inputs, batch=batches, seed=seeds,
+        device=devices, format=format_names(formats, devices),
     )  # fmt: skip
 
 
@@ -169,12 +157,11 @@ def small_gradients(
         A row for each device, seed, `gradient_size` and `remedy`: "none", "loss scaling", or a mode
         of the device that converts to bfloat16.
     """
-    length, size = whole_number(length, "length"), whole_number(size, "size")
 
     def trial(format: str, seed: int, gradient_size: float, device: AnyDevice) -> Iterator[Row]:
         a, b = draw("Gaussian", size, length, seed)
         grad, x = a.T * gradient_size, cast(b, format)
-        truth = exact_matmul(grad.T, x).numpy()
+        ideal = exact_matmul(grad.T, x).numpy()
         modes = device.profile.library.modes if isinstance(device, Device) else ()
         remedies: dict[str, Any] = {"none": (1, None), "loss scaling": (loss_scale, None)}
         remedies |= {mode.name: (1, mode.name) for mode in modes if mode.to == "bfloat16"}
@@ -186,15 +173,14 @@ def small_gradients(
                 "remedy": remedy,
                 "subnormal_share": float((np.abs(to_float64(stored)) < 2.0**-14).mean()),
                 "zero_share": float((values == 0).mean()),
-                "normwise": distance(values, truth, truth),
-                "slope": float((values * truth).sum() / (truth * truth).sum()),
+                "normwise": normwise(values - ideal, ideal),
+                "slope": float((values * ideal).sum() / (ideal * ideal).sum()),
             } | evidence_columns(dw.plan)
 
     return tabulate(
-        trial, ["format", "seed", "gradient_size"], format=["float16"],
-        seed=whole_numbers(seeds, "seeds", 0),
+        trial, ["format", "seed", "gradient_size"], format="float16", seed=seeds,
         gradient_size=[2.0**power for power in whole_numbers(powers, "powers", -60, 1023)],
-        device=as_devices(devices),
+        device=devices,
     )  # fmt: skip
 
 
@@ -230,7 +216,6 @@ def accumulator_bias(
         part, of which `low_share` are negative. `offset` is its mean, over the root mean square of
         the whole error.
     """
-    targets, size = as_devices(devices), whole_number(size, "size")
 
     def trial(batch: int, seed: int, device: AnyDevice, format: str) -> Row:
         grad, x = draw("Gaussian", size, batch, seed)
@@ -246,8 +231,7 @@ def accumulator_bias(
 
     return tabulate(
         trial, ["format", "batch", "seed"], lambda row: f"{row['format']} into float32",
-        batch=whole_numbers(batches, "batches"), seed=whole_numbers(seeds, "seeds", 0),
-        device=targets, format=format_names(formats, targets),
+        batch=batches, seed=seeds, device=devices, format=format_names(formats, devices),
     )  # fmt: skip
 
 

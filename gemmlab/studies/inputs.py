@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from gemmlab.analysis import families
 from gemmlab.analysis.families import FAMILIES
-from gemmlab.analysis.rows import as_list, whole_numbers
+from gemmlab.analysis.rows import as_list, whole_number, whole_numbers
 from gemmlab.analysis.sampling import Sample, sample_outputs
 from gemmlab.errors import InputError, choose, warn
-from gemmlab.files.layer import Files, read_operands
+from gemmlab.files.layer import Files, Operands, read_operands
 from gemmlab.quant.quantized import Quantized
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -76,16 +77,15 @@ def load_layer(
         It has the sampled float64 operands `a` and `b`, the whole `shape` (M, K, N), and a
         `description`.
     """
-    _check_arguments(tensors, seed)
-    if not tensors:
+    found = _read_files(tensors, operands, seed)
+    if not found:
         a, b = draw("outliers", _STAND_IN_ROWS, 768, seed)
         description = "a synthetic stand-in with outliers, as no tensor file was given"
-        if operands:
-            warn("operands is not used, as no tensor file was given")
     else:
-        found = read_operands(tensors, operands)
         role = "w" if "w" in found.names else "b"
-        right = f"{'the transpose of ' * (role == 'w')}{found.names[role]} ({found.formats[role]})"
+        right = f"{found.names[role]} ({found.formats[role]})"
+        if role == "w":
+            right = f"the transpose of {right}"
         b = found.right.numpy()
         if found.left is None:
             a = np.random.default_rng(seed).standard_normal((_STAND_IN_ROWS, len(b)))
@@ -122,15 +122,13 @@ def stored_layer(
     Layer
         For the `inputs` of `weight_stages`, with the weight as its `stored`.
     """
-    _check_arguments(tensors, seed)
+    found = _read_files(tensors, operands, seed)
     if not isinstance(weight, Quantized):
         raise InputError("weight must come from gl.quantize, gl.unpack or gl.load_quantized")
-    b, found = weight.dequantize("float64").numpy().T, tensors and read_operands(tensors, operands)
+    b = weight.dequantize("float64").numpy().T
     if found and found.left is not None and found.left.shape[1] == len(b):
-        a, description = (
-            found.left.numpy(),
-            f"the activations {found.names['x']} of the tensor file",
-        )
+        a = found.left.numpy()
+        description = f"the activations {found.names['x']} of the tensor file"
     else:
         a = np.random.default_rng(seed).standard_normal((_STAND_IN_ROWS, len(b)))
         description = "synthetic Gaussian activations"
@@ -143,15 +141,16 @@ def stored_layer(
                 )
             description += f", as {reason}"
             warn(f"the stored weight meets {description}")
-        elif operands:
-            warn("operands is not used, as no tensor file was given")
     return Layer((a, b), sample_layer(len(a), b.shape, sample_work, seed), description)
 
 
-def _check_arguments(tensors: object, seed: int) -> None:
+def _read_files(tensors: Any, operands: Mapping[str, str] | None, seed: int) -> Operands | None:
     if hasattr(tensors, "shape") or isinstance(tensors, Mapping):
         raise InputError("tensors is a file's path or a list of paths: save the tensors first")
     whole_numbers(seed, "seed", 0)
+    if operands and not tensors:
+        warn("operands is not used, as no tensor file was given")
+    return read_operands(tensors, operands) if tensors else None
 
 
 def sample_layer(rows: int, right: tuple[int, ...], work: float | None, seed: int = 0) -> Sample:
@@ -161,6 +160,7 @@ def sample_layer(rows: int, right: tuple[int, ...], work: float | None, seed: in
 
 def draw(family: str | Layer, size: int, length: int, seed: int) -> Pair:
     """Float64 operands (size, length) and (length, size), or a layer's first `length` features."""
+    size, length = whole_number(size, "size"), whole_number(length, "length")
     if isinstance(family, Layer):
         if length > len(family.b):
             raise InputError(f"the layer's K is {len(family.b)}, so it has no length {length}")

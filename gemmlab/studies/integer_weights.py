@@ -1,4 +1,4 @@
-"""What int4 and int8 weights cost, step by step."""
+"""What int4 and int8 weights cost, stage by stage."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -7,27 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import (
-    Devices,
-    Rows,
-    as_devices,
-    as_list,
-    whole_number,
-    whole_numbers,
-)
+from gemmlab.analysis.rows import Devices, as_devices, as_list, whole_number, whole_numbers
 from gemmlab.errors import InputError
 from gemmlab.formats.cast import cast
-from gemmlab.formats.off_thread import to_float32, to_float64
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.ops.dequant import dequant_matmul
 from gemmlab.ops.gemm import exact_matmul
 from gemmlab.program.conversions import ORDERS
+from gemmlab.program.executor import OPERANDS
 from gemmlab.quant.integer_weight import IntegerWeight
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
 from gemmlab.studies.fp8 import Inputs, layers
 from gemmlab.studies.inputs import Layer
-from gemmlab.studies.tabulate import before_output_rounding
+from gemmlab.studies.stages import device_stages
+from gemmlab.studies.tabulate import Rows
 
 
 def weight_stages(
@@ -72,30 +66,24 @@ def weight_stages(
         raise InputError("stored needs its own layer as inputs: pass inputs=stored_layer(stored)")
     for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
         x = cast(layer.a, "float16")
-        truth = exact_matmul(x, layer.b).numpy()
+        ideal = exact_matmul(x, layer.b).numpy()
         for weight in _weights(layer, stored, whole_numbers(group_sizes, "group_sizes")):
-            plain = IntegerWeight.of(weight)
-            exact = exact_matmul(x, plain.exact().T).numpy()
-            scales = np.take(to_float32(cast(plain.scales, "float16")), plain.groups, axis=1)
-            rounded = exact_matmul(x, cast(plain.centred_codes() * scales, "float16").T).numpy()
+            # This stage is the same in any IEEE 754 arithmetic, and a live device does not show it.
+            control = dequant_matmul(x, weight, device="ieee", order="before")
+            exact, dequantisation = control.reference.numpy(), control.stages()[OPERANDS].numpy()
             shared = columns | {
                 "format": "float16",
                 "weights": weight.format,
-                "group_size": plain.group_size,
+                "group_size": control.plan["operands"]["b"]["group_size"],
                 "symmetric": weight.zero_point is None,
-                "quantisation": np.nan if stored else distance(exact, truth, truth),
-                "dequantisation": distance(rounded, exact, truth),
+                "quantisation": np.nan if stored else normwise(exact - ideal, ideal),
+                "dequantisation": normwise(dequantisation, ideal),
             }
             for device in targets:
                 with rows.attempt(device, "float16"):
                     result = dequant_matmul(x, weight, device=device, order="before")
-                    summed, values = before_output_rounding(result), to_float64(result.values)
-                    rounding = np.nan if device.is_live else distance(values, summed, truth)
-                    rows.add(
-                        device, result.plan, **shared,
-                        accumulation=distance(summed, rounded, truth), output_rounding=rounding,
-                        total=distance(values, truth, truth),
-                    )  # fmt: skip
+                    sizes = device_stages(result, ideal, counted=dequantisation)
+                    rows.add(device, result.plan, **shared, **sizes)
     return rows.table()
 
 

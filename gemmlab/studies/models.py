@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from gemmlab.analysis.rows import Devices, Rows, as_devices, whole_number
+from gemmlab.analysis.rows import Devices, as_devices, whole_number
 from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.files.extract import DEFAULT_TEXT, load_model
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.models.mode import emulate
 from gemmlab.ops.gemm import matmul
+from gemmlab.studies.tabulate import Rows
 
 
 def model_drift(
@@ -59,8 +60,8 @@ def model_drift(
             changes = int((own.argmax(-1) != first.argmax(-1)).sum())
             rows.add(
                 device, plan, format="bfloat16", tokens=ids.shape[1],
-                layer=np.nan if is_logits else layer, distance=distance(own, first, first),
-                differing_share=float((own != first).mean()), normwise=distance(own, wide, wide),
-                top_token_changes=changes * is_logits,
+                layer=np.nan if is_logits else layer, distance=normwise(own - first, first),
+                differing_share=float((own != first).mean()),
+                normwise=normwise(own - wide, wide), top_token_changes=changes if is_logits else 0,
             )  # fmt: skip
     return rows.table()

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from gemmlab.analysis.compare import compare
 from gemmlab.analysis.explain import TOTAL, explain
-from gemmlab.analysis.rows import Devices, Rows, as_devices
+from gemmlab.analysis.rows import Devices, as_devices
 from gemmlab.analysis.tolerance import tolerance
 from gemmlab.metrics.summary import rms
 from gemmlab.ops.dispatch import DeviceLike, resolve
-from gemmlab.program.executor import OPERANDS, UNSEEN
-from gemmlab.studies.fp8 import noting_ignored_fast_accumulation, padded
+from gemmlab.program.executor import EPILOGUE, OPERANDS, SCHEDULE, UNIT, UNSEEN
+from gemmlab.studies.fp8 import noting_ignored_fast_accumulation, padded_operands
 from gemmlab.studies.inputs import Layer
+from gemmlab.studies.tabulate import Rows
 
 _RECIPES: dict[str, dict[str, Any]] = {
     "tensor": {"recipe": "tensor"},
@@ -23,22 +23,6 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "row": {"recipe": "row"},
     "row, 224": {"recipe": "row", "target": 224},
 }
-
-
-def padded_operands(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """A layer's sampled a and b, with zeros along K and N up to sizes that scaled matmuls take.
-
-    Parameters
-    ----------
-    layer : Layer
-        From `load_layer`.
-
-    Returns
-    -------
-    a, b : float64 arrays
-        K and N are multiples of 32.
-    """
-    return padded(layer.a, layer.b)
 
 
 def port_layer(
@@ -79,7 +63,7 @@ def port_layer(
                     device, here.result.plan, format=here.table.format[0], recipe=name,
                     differing_share=pairs.differing_share.sum() / real,
                     failing_share=pairs.failing_share.sum() / real,
-                    stage=_parting(there.errors, here.errors),
+                    stage=_most_different_stage(there.errors, here.errors),
                     normwise=here.table.normwise.iloc[-1],
                     validated_normwise=there.table.normwise.iloc[-1],
                     atol=needed.atol, rtol=needed.rtol, failure_rate=needed.failure_rate,
@@ -88,13 +72,16 @@ def port_layer(
     return rows.table()
 
 
-def _parting(there: dict[str, Any], here: dict[str, Any]) -> str:
-    """The last rounding only passes on an earlier stage's difference, so it is never the cause."""
+def _most_different_stage(there: dict[str, Any], here: dict[str, Any]) -> str:
+    """The stage whose signed errors differ most between two devices.
+
+    The last rounding only passes on an earlier stage's difference, so it is never the one.
+    """
     there, here = ({stage: x.numpy() for stage, x in side.items()} for side in (there, here))
     gaps = {OPERANDS: rms(there[OPERANDS] - here[OPERANDS])}
     if UNSEEN in there or UNSEEN in here:
         later = [errors[TOTAL] - errors[OPERANDS] for errors in (there, here)]
         gaps[UNSEEN] = rms(later[0] - later[1])
     else:
-        gaps |= {stage: rms(there[stage] - here[stage]) for stage in list(here)[1:-2]}
+        gaps |= {stage: rms(there[stage] - here[stage]) for stage in (UNIT, SCHEDULE, EPILOGUE)}
     return max(gaps, key=gaps.__getitem__) if any(gaps.values()) else "no stage"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gemmlab.analysis.rows import AnyDevice, Devices, Rows, as_devices, as_list, whole_number
+from gemmlab.analysis.rows import AnyDevice, Devices, as_devices, as_list, whole_number
 from gemmlab.errors import RefusedError
 from gemmlab.evidence import EXACT
 from gemmlab.formats.cast import cast
 from gemmlab.formats.off_thread import to_float32, to_float64
 from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, get_format
 from gemmlab.formats.tensors import to_tensor
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.ops.gemm import exact_matmul
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
@@ -26,10 +26,11 @@ from gemmlab.studies.fp8 import (
     fp8_formats,
     layers,
     noting_ignored_fast_accumulation,
-    padded,
+    padded_operands,
 )
 from gemmlab.studies.inputs import Layer
-from gemmlab.studies.tabulate import before_output_rounding
+from gemmlab.studies.stages import device_stages
+from gemmlab.studies.tabulate import Rows
 
 # Each recipe's granularity for a and for b, and its other arguments to quantize.
 RECIPES: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -83,14 +84,14 @@ def scale_sweep(
     """
     rows = []
     for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
-        truth = exact_matmul(layer.a, layer.b).numpy()
+        ideal = exact_matmul(layer.a, layer.b).numpy()
         amaxes = [[np.abs(x).max()] for x in layer.whole]
         for name, margin in product(as_list(formats), as_list(margins)):
             a, b = (
                 quantize(x, name, margin=margin, amax_history=amax)
                 for x, amax in zip((layer.a, layer.b), amaxes, strict=True)
             )
-            error = distance(_exact(a, b), truth, truth)
+            error = normwise(_exact(a, b) - ideal, ideal)
             scale = {"format": a.format, "margin": margin, "scale_factor": 2.0**margin}
             rows.append(columns | scale | {"normwise": error} | _losses(a, b))
     return pd.DataFrame(rows).assign(**_NO_DEVICE)
@@ -120,14 +121,14 @@ def format_comparison(
     """
     rows = []
     for columns, layer in layers(inputs, whole_number(length, "length"), seeds, size):
-        truth, first = exact_matmul(layer.a, layer.b).numpy(), None
+        ideal, first = exact_matmul(layer.a, layer.b).numpy(), None
         for fmt, target in TARGETS:
             a, b = _quantized(layer, "tensor", fmt.name, target=target)
-            exact = _exact(a, b)[:, : truth.shape[1]]
+            exact = _exact(a, b)[:, : ideal.shape[1]]
             rounded = to_float64(cast(exact, "bfloat16"))
             first = rounded if first is None else first
             measures = {
-                "normwise": distance(exact, truth, truth),
+                "normwise": normwise(exact - ideal, ideal),
                 "differing": float((rounded != first).mean()),
             }
             rows.append(columns | {"format": fmt.name, "target": target} | measures)
@@ -171,22 +172,15 @@ def recipe_comparison(
     for (columns, layer), recipe in product(
         layers(inputs, whole_number(length, "length"), seeds, size), RECIPES
     ):
-        truth = exact_matmul(*padded(layer.a, layer.b)).numpy()
+        ideal = exact_matmul(*padded_operands(layer)).numpy()
         a, b = _quantized(layer, recipe, e4m3)
-        exact = _exact(a, b)
         shared = columns | {"recipe": recipe, "format": a.format}
-        shared["quantisation"] = distance(exact, truth, truth)
+        shared["quantisation"] = normwise(_exact(a, b) - ideal, ideal)
         for device in targets:
             plan, stages = None, dict.fromkeys(("accumulation", "output_rounding", "total"), np.nan)
             with rows.attempt(device, recipe.partition(",")[0]):
                 result = _into_bfloat16(a, b, device)
-                plan, values = result.plan, to_float64(result.values)
-                summed = before_output_rounding(result)
-                stages["accumulation"] = distance(summed, exact, truth)
-                stages["output_rounding"] = (
-                    np.nan if device.is_live else distance(values, summed, truth)
-                )
-                stages["total"] = distance(values, truth, truth)
+                plan, stages = result.plan, device_stages(result, ideal)
             rows.add(
                 device, plan, **shared, **stages, output=plan["epilogue"]["output"] if plan else ""
             )
@@ -226,18 +220,18 @@ def accumulation_sweep(
     targets, rows = as_devices(devices), Rows()
     e4m3, _ = fp8_formats(targets)
     for columns, layer in layers(inputs, lengths, seeds, size):
-        truth = exact_matmul(*padded(layer.a, layer.b)).numpy()
+        ideal = exact_matmul(*padded_operands(layer)).numpy()
         a, b = _quantized(layer, "tensor", e4m3)
         for device, (mode, fast) in product(targets, [("fast", True), ("default", False)]):
             with rows.attempt(device, e4m3), noting_ignored_fast_accumulation(rows, device):
                 result = scaled_mm(a, b, device=device, out_dtype="float32", use_fast_accum=fast)
                 errors = result.errors()
                 # The padding's columns are exact zeros, which would dilute a mean.
-                kept = layer.b.shape[1] / truth.shape[1]
+                kept = layer.b.shape[1] / ideal.shape[1]
                 rows.add(
                     device, result.plan, **columns, format=e4m3, accumulation=mode,
                     normwise=errors.normwise, bias=errors.bias / kept,
-                    quantisation=distance(result.reference.numpy(), truth, truth),
+                    quantisation=normwise(result.reference.numpy() - ideal, ideal),
                 )  # fmt: skip
     return rows.table()
 
@@ -255,10 +249,12 @@ def _quantized(
         for x, granularity in zip(lines, granularities, strict=True)
     )
     columns = layer.sample.columns
-    return _lines(first, layer.sample.rows, 0), _lines(second, columns, -len(columns) % 32).T
+    return _sampled_rows(first, layer.sample.rows, 0), _sampled_rows(
+        second, columns, -len(columns) % 32
+    ).T
 
 
-def _lines(q: Quantized, chosen: np.ndarray, zeros: int) -> Quantized:
+def _sampled_rows(q: Quantized, chosen: np.ndarray, zeros: int) -> Quantized:
     """Some rows of q, then rows of zeros. 128×128 scales become the 1×128 ones that equal them."""
     index = np.pad(chosen, (0, zeros))
     values = to_float32(q.codes)[index]

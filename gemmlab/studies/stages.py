@@ -1,15 +1,18 @@
 """A layer's error, stage by stage."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from gemmlab.analysis.explain import TOTAL, explain
-from gemmlab.analysis.rows import AnyDevice, Devices, as_devices, format_names
+from gemmlab.analysis.rows import AnyDevice, Devices, format_names
 from gemmlab.errors import RefusedError
 from gemmlab.formats.off_thread import to_float64
 from gemmlab.formats.records import get_format
-from gemmlab.metrics.summary import distance
+from gemmlab.metrics.summary import normwise
 from gemmlab.ops.gemm import exact_matmul
+from gemmlab.ops.result import Result
 from gemmlab.program.executor import EPILOGUE, OPERANDS, OUTPUT, SCHEDULE, UNIT, UNSEEN
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import Layer
@@ -39,9 +42,7 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
         last rounding's. Signed, they add up to `total`; their norms do not. A live device shows
         only its output, so its `arithmetic` is all that follows the cast.
     """
-    targets = as_devices(devices)
-    truth = exact_matmul(layer.a, layer.b).numpy()
-    zero = np.zeros(truth.shape)
+    ideal = exact_matmul(layer.a, layer.b).numpy()
 
     def trial(device: AnyDevice, format: str) -> Row:
         taken = device.fp8_formats if device.is_live else device.formats
@@ -52,11 +53,26 @@ def error_stages(devices: Devices, layer: Layer, *, formats: Formats = None) -> 
         errors = {stage: error.numpy() for stage, error in found.errors.items()}
         groups = {
             "input_rounding": errors[OPERANDS],
-            "arithmetic": sum(errors.get(stage, zero) for stage in _ARITHMETIC),
-            "output_rounding": errors.get(OUTPUT, np.nan if device.is_live else zero),
+            "arithmetic": sum(errors.get(stage, 0) for stage in _ARITHMETIC),
+            "output_rounding": errors.get(OUTPUT, np.nan if device.is_live else 0),
             "total": errors[TOTAL],
         }
-        sizes = {stage: distance(np.asarray(e), zero, truth) for stage, e in groups.items()}
+        sizes = {stage: normwise(np.asarray(error), ideal) for stage, error in groups.items()}
         return sizes | {"nonfinite": int(np.sum(~np.isfinite(to_float64(found.result.values))))}
 
-    return tabulate(trial, ["format"], device=targets, format=format_names(formats, targets))
+    return tabulate(trial, ["format"], device=devices, format=format_names(formats, devices))
+
+
+def device_stages(result: Result, ideal: np.ndarray, counted: Any = 0) -> dict[str, float]:
+    """The sizes of `result.stages()` before and in the last rounding, and of the whole error.
+
+    All are normwise against `ideal`. `counted` is a signed error that has a column of its own. A
+    live device has no stage for its last rounding, which is then part of its accumulation.
+    """
+    errors = {stage: error.numpy() for stage, error in result.stages().items()}
+    rounding = errors.pop(OUTPUT, np.array(np.nan))
+    return {
+        "accumulation": normwise(sum(errors.values(), -counted), ideal),
+        "output_rounding": normwise(rounding, ideal),
+        "total": normwise(to_float64(result.values) - ideal, ideal),
+    }

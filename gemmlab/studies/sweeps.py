@@ -14,8 +14,7 @@ from gemmlab.analysis.bounds import result_bounds
 from gemmlab.analysis.rows import (
     AnyDevice,
     Devices,
-    Rows,
-    as_devices,
+    as_list,
     format_names,
     whole_number,
     whole_numbers,
@@ -31,8 +30,8 @@ from gemmlab.ops.unused import in_effect
 from gemmlab.powers import powers_of
 from gemmlab.program.schedule import Schedule, split_positions
 from gemmlab.studies.grid import Row
-from gemmlab.studies.inputs import Layer, Pair, checked_inputs, draw, input_name
-from gemmlab.studies.tabulate import tabulate
+from gemmlab.studies.inputs import Layer, Pair, draw, input_name
+from gemmlab.studies.tabulate import Rows, combinations, tabulate
 
 Inputs = Sequence[str] | str | Layer
 Formats = Sequence[str] | str | None
@@ -40,7 +39,7 @@ Formats = Sequence[str] | str | None
 VARIANTS = ("accumulator", "own type", "float16 accumulation", "converted beforehand")
 _PRODUCT = ["format", "input", "k", "seed"]
 _REDUCTIONS = ("accumulator", "output", "in_place")
-_ULP_STEPS = powers_of(2, np.arange(-3, 40.25, 0.5))
+_ULP_THRESHOLDS = powers_of(2, np.arange(-3, 40.25, 0.5))
 
 
 def error_sweep(
@@ -79,15 +78,14 @@ def error_sweep(
         A row for each device, format, input, K and seed, with the measures, `worst_case_bound` and
         `probabilistic_bound`.
     """
-    variant, targets = choose("variant", variant, VARIANTS), as_devices(devices)
-    size = whole_number(size, "size")
+    variant = choose("variant", variant, VARIANTS)
 
     def trial(input: str | Layer, k: int, seed: int, format: str, device: AnyDevice) -> Row:
         result = _multiply(draw(input, size, k, seed), format, device, variant)
         bounds = result_bounds(result, any_float32=variant != "converted beforehand")
         return {"variant": variant, **result.errors(), **bounds}
 
-    axes = _axes(targets, formats, inputs, lengths, seeds, size)
+    axes = _axes(devices, formats, inputs, lengths, seeds, size)
     return tabulate(trial, _PRODUCT, lambda row: _describe(row["format"], variant), **axes)
 
 
@@ -123,15 +121,14 @@ def ulp_distribution(
         For each product, a row for each threshold `ulps`, half a binade apart, with its
         `share_beyond`.
     """
-    length, size = whole_number(length, "length"), whole_number(size, "size")
 
     def trial(input: str | Layer, k: int, seed: int, format: str, device: AnyDevice) -> Any:
         result = _multiply(draw(input, size, k, seed), format, device, "own type")
         errors = np.sort(np.abs(result.ulps().numpy()), axis=None)  # NaN sorts last
-        beyond = 1 - np.searchsorted(errors, _ULP_STEPS, side="right") / errors.size
-        return pd.DataFrame({"ulps": _ULP_STEPS, "share_beyond": beyond})
+        beyond = 1 - np.searchsorted(errors, _ULP_THRESHOLDS, side="right") / errors.size
+        return pd.DataFrame({"ulps": _ULP_THRESHOLDS, "share_beyond": beyond})
 
-    axes = _axes(as_devices(devices), formats, inputs, [length], seeds, size)
+    axes = _axes(devices, formats, inputs, whole_number(length, "length"), seeds, size)
     table = tabulate(trial, _PRODUCT, **axes)
     if table.empty:
         return table
@@ -179,15 +176,14 @@ def split_sweep(
         For each product, a row for each `reduction` and each count of chains that K has room for
         (`splits`).
     """
-    targets, rows = as_devices(devices), Rows()
-    length, size = whole_number(length, "length"), whole_number(size, "size")
+    length, rows = whole_number(length, "length"), Rows()
     variant = choose("variant", variant, VARIANTS)
     reductions = _REDUCTIONS[:1] if variant == "accumulator" else _REDUCTIONS
     schedules = {
         len(split_positions(Schedule(splits=n), length)): n for n in whole_numbers(splits, "splits")
     }
-    axes = _axes(targets, formats, inputs, [length], seeds, size)
-    for family, k, seed, fmt, device in product(*axes.values()):
+    for combination in combinations(**_axes(devices, formats, inputs, length, seeds, size)):
+        family, k, seed, fmt, device = combination.values()
         operands = draw(family, size, k, seed)
         columns = {"format": fmt, "input": input_name(family), "k": k, "seed": seed}
         runs: list[tuple[float, str, AnyDevice, Schedule | None]] = [
@@ -240,18 +236,12 @@ def growth_exponents(
 
 
 def _axes(
-    targets: list[AnyDevice], formats: Formats, inputs: Inputs, lengths: Any, seeds: Any, size: int
+    devices: Devices, formats: Formats, inputs: Inputs, lengths: Any, seeds: Any, size: int
 ) -> dict[str, Any]:
-    axes: dict[str, Any] = {
-        "input": checked_inputs(inputs),
-        "k": whole_numbers(lengths, "lengths"),
-        "seed": whole_numbers(seeds, "seeds", 0),
-        "format": format_names(formats, targets),
-        "device": targets,
-    }
-    if all(isinstance(x, Layer) for x in axes["input"]) and (len(axes["seed"]) > 1 or size != 32):
+    seeds, names = whole_numbers(seeds, "seeds", 0), format_names(formats, devices)
+    if all(isinstance(x, Layer) for x in as_list(inputs)) and (len(seeds) > 1 or size != 32):
         warn("seeds and size are not used for a layer: each seed's row is the same product")
-    return axes
+    return {"input": inputs, "k": lengths, "seed": seeds, "format": names, "device": devices}
 
 
 def _flag_settings(device: LiveDevice) -> dict[str, LiveDevice]:

@@ -5,8 +5,9 @@ from itertools import product
 
 import pandas as pd
 
-from gemmlab.analysis.rows import Devices, Rows, as_devices, format_names, label
+from gemmlab.analysis.rows import Devices, as_devices, format_names, label
 from gemmlab.errors import NotModelledError
+from gemmlab.studies.tabulate import Rows
 from gemmlab.validation.upstream import integer_weights, pytorch, pytorch_fp8
 from gemmlab.validation.upstream.case import Case, Run, score
 
@@ -88,9 +89,9 @@ def _run(
     work: float | None,
     seed: int,
 ) -> pd.DataFrame:
-    targets, rows = as_devices(devices), Rows()
-    for device, case in product(targets, cases):
-        if formats is not None and case.format not in format_names(formats, targets):
+    rows = Rows()
+    for device, case in product(as_devices(devices), cases):
+        if formats is not None and case.format not in format_names(formats, device):
             continue
         with rows.attempt(device, case.format):
             if case.format not in device.formats:

@@ -34,8 +34,12 @@ def draw(
         x *= 2.0 ** rng.integers(max(least, -top - 12), top, shape)
     elif regime == "ties":
         # Few bits each, so that sums land on ties; for tf32, so do the operands.
-        steps = rng.choice([0, 0, 1, 3], shape) * 2.0 ** -(fmt.fraction_bits + (fmt == TF32))
-        x = rng.choice([-1.5, -1, 1, 1.5], shape) * (1 + steps) * 2.0 ** rng.integers(-6, 7, shape)
+        low_bits = rng.choice([0, 0, 1, 3], shape) * 2.0 ** -(fmt.fraction_bits + (fmt == TF32))
+        x = (
+            rng.choice([-1.5, -1, 1, 1.5], shape)
+            * (1 + low_bits)
+            * 2.0 ** rng.integers(-6, 7, shape)
+        )
         x /= 16 if output == FLOAT16 else 1
     elif regime == "subnormal":
         # Each line has its own size, so that subnormal operands meet large ones and tiny ones.
@@ -44,7 +48,8 @@ def draw(
     x[rng.random(shape) < (0.1 if regime != "random" else 0)] *= 0
     values = round_array(x, stored, overflow="saturate")
     if regime == "special":
-        specials = [np.nan, fmt.max_value, -fmt.max_value, *[np.inf, -np.inf] * fmt.has_infinity]
+        specials = [np.nan, fmt.max_value, -fmt.max_value]
+        specials += [np.inf, -np.inf] if fmt.has_infinity else []
         rare = rng.random(shape) < 0.5 / shape[-1]
         values = np.where(rare, rng.choice(specials, shape), values).astype(values.dtype)
     return values
@@ -87,7 +92,7 @@ def _scaled_cases(e4m3: Format, e5m2: Format) -> Iterator[Case]:
     for formats, regime in product([(e4m3, e4m3), (e5m2, e4m3), (e5m2, e5m2)], REGIMES):
         yield Case(regime, UNIT, "scaled_mm", fast, _operands(_SHORT, formats, regime) | ones)
     for (name, shape), options in product(_LONG.items(), (fast, wide)):
-        suffix = ", fast accumulation" * options.use_fast_accum
+        suffix = ", fast accumulation" if options.use_fast_accum else ""
         yield Case(
             name + suffix, LIBRARY, "scaled_mm", options, _operands(shape, (e4m3, e4m3)) | ones
         )

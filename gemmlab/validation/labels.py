@@ -69,7 +69,7 @@ def _split(entry: UnitEntry, updates: dict[str, dict[str, str]]) -> Iterator[Uni
     """The relabelled formats, and behind them the entry, if anything is left to it."""
     names = tuple(updates)
     # A pair of two formats is never recorded whole, so it must not gain from either's label.
-    groups = [(name,) for name in names] if entry.evidence == ASSUMED else [names] * bool(names)
+    groups = [(name,) for name in names] if entry.evidence == ASSUMED or not names else [names]
     # A recording cannot tell which instruction the library used, so it speaks for the first.
     first = entry.instructions[:1]
     for group in groups:

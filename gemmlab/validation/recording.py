@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gemmlab.errors import InputError, first_line
+from gemmlab.errors import InputError, first_line, prefixed
 from gemmlab.formats.records import FORMATS
 
 FORMAT_VERSION = 1
@@ -101,20 +101,18 @@ def write_recording(recording: Recording, path: Path) -> None:
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
     file = Path(path).expanduser()
-    try:
-        with file.open("rb") as stream:
-            if stream.read(2) != b"PK":
-                raise InputError("it is not a recording, which `gemmlab record` writes")
-            stream.seek(0)
+    with prefixed(f"cannot read {file}"), file.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            raise InputError("it is not a recording, which `gemmlab record` writes")
+        stream.seek(0)
+        try:
             with np.load(stream, allow_pickle=False) as archive:
                 return _parse(archive)
-    except InputError as error:
-        raise InputError(f"cannot read {file}: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror or error}") from None
-    except Exception as error:  # zipfile, zlib, json and NumPy each have their own
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"cannot read {file}: the recording is damaged ({cause})") from None
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # zipfile, zlib, json and NumPy each have their own
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InputError(f"the recording is damaged ({cause})") from None
 
 
 def bits_of(tensor: torch.Tensor) -> np.ndarray:

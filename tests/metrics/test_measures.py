@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmlab as gl
-from gemmlab.metrics.summary import distance, rms
+from gemmlab.metrics.summary import normwise, rms
 
 exact = np.vectorize(lambda x: Fraction(float(x)), otypes=[object])
 
@@ -63,7 +63,7 @@ def test_outputs_that_are_not_finite_are_counted_and_left_out_of_the_measures():
 
 
 @pytest.mark.parametrize("size", [1, 2.0**-600, 2.0**600])
-def test_rms_and_distance_at_any_size(size):
-    before, change = size * np.array([5.0, 2.0]), size * np.array([1.0, -7.0])
+def test_rms_and_normwise_at_any_size(size):
+    change = size * np.array([1.0, -7.0])
     assert rms(change) / size == pytest.approx(5)  # sqrt((1 + 49) / 2)
-    assert distance(before + change, before, size * np.array([-7.0, 17.0])) == pytest.approx(5 / 13)
+    assert normwise(change, size * np.array([-7.0, 17.0])) == pytest.approx(5 / 13)

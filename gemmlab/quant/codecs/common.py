@@ -10,10 +10,10 @@ import torch
 from gemmlab.errors import InputError
 from gemmlab.formats.records import FLOAT16, Format
 from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values, require_dense, require_room_to_copy, to_tensor
+from gemmlab.formats.tensors import read_values, require_dense, require_room_to_copy
 from gemmlab.quant.integer_weight import IntegerWeight
 
-Tensors = dict[str, torch.Tensor]
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Stored:
 
 
 class Codec(NamedTuple):
-    encode: Callable[[IntegerWeight], Tensors]
+    """`encode` gives a layout's arrays by name. The float32 ones get the type of the scales."""
+
+    encode: Callable[[IntegerWeight], Arrays]
     decode: Callable[[Stored], IntegerWeight]
     bits: tuple[int, ...] = (4,)
     takes_group_index: bool = False
@@ -87,10 +89,6 @@ def unpack_words(words: np.ndarray, bits: int) -> np.ndarray:
     return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 
-def tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(array, order="C"))
-
-
 def require_multiple(size: int, multiple: int, what: str) -> None:
     if size % multiple:
         raise InputError(f"{what} must be a multiple of {multiple}, and is {size}")
@@ -109,13 +107,13 @@ def offset_codes(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray]:
 
 def codes_around(weight: IntegerWeight, zero: int) -> np.ndarray:
     """Unsigned codes, for a layout whose zero point is fixed."""
-    steps, top = weight.centred_codes(), (1 << weight.bits) - 1
-    if steps.size and not -zero <= steps.min() <= steps.max() <= top - zero:
+    centred, top = weight.centred_codes(), (1 << weight.bits) - 1
+    if centred.size and not -zero <= centred.min() <= centred.max() <= top - zero:
         raise InputError(
             f"it holds codes from {-zero} to {top - zero} around a fixed zero, and this weight's "
-            f"run from {steps.min():.0f} to {steps.max():.0f}: quantise with symmetric=True"
+            f"run from {centred.min():.0f} to {centred.max():.0f}: quantise with symmetric=True"
         )
-    return (steps + zero).astype(np.uint8)
+    return (centred + zero).astype(np.uint8)
 
 
 def half_scales_per_32(weight: IntegerWeight) -> np.ndarray:
@@ -125,10 +123,6 @@ def half_scales_per_32(weight: IntegerWeight) -> np.ndarray:
     if not np.array_equal(round_array(weight.scales, FLOAT16), weight.scales, equal_nan=True):
         raise InputError("its scales are float16: quantise with scale_dtype='float16'")
     return weight.scales[:, weight.groups[::32]].astype(np.float16)
-
-
-def scale_tensor(scales: np.ndarray, weight: IntegerWeight) -> torch.Tensor:
-    return to_tensor(np.array(scales, order="C"), weight.scale_format)
 
 
 def assemble(

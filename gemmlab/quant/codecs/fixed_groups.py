@@ -7,18 +7,18 @@ import numpy as np
 from gemmlab.errors import InputError
 from gemmlab.formats.records import FLOAT16
 from gemmlab.quant.codecs import common
-from gemmlab.quant.codecs.common import Codec, Stored, Tensors
+from gemmlab.quant.codecs.common import Arrays, Codec, Stored
 from gemmlab.quant.integer_weight import IntegerWeight
 
 _MLC_ZERO = 7
 GGUF_BLOCK_BYTES = {4: 18, 8: 34}
 
 
-def _encode_mlc(by_input: bool, weight: IntegerWeight) -> Tensors:
+def _encode_mlc(by_input: bool, weight: IntegerWeight) -> Arrays:
     scales = common.half_scales_per_32(weight)
     words = common.pack_words(common.codes_around(weight, _MLC_ZERO), 4, "uint32")
     arrays = {"q_weight": words, "q_scale": scales}
-    return {name: common.tensor(x.T if by_input else x) for name, x in arrays.items()}
+    return {name: x.T if by_input else x for name, x in arrays.items()}
 
 
 def _decode_mlc(by_input: bool, stored: Stored) -> IntegerWeight:
@@ -32,12 +32,12 @@ def _decode_mlc(by_input: bool, stored: Stored) -> IntegerWeight:
     return common.assemble(stored, 4, common.unpack_words(words, 4), _MLC_ZERO, (scales, fmt))
 
 
-def _encode_gguf(weight: IntegerWeight) -> Tensors:
+def _encode_gguf(weight: IntegerWeight) -> Arrays:
     scales = common.half_scales_per_32(weight).astype("<f2")
     codes = common.codes_around(weight, 1 << (weight.bits - 1)).reshape(*scales.shape, 32)
     payload = codes ^ 0x80 if weight.bits == 8 else codes[..., :16] | codes[..., 16:] << 4
     blocks = np.concatenate([np.ascontiguousarray(scales[..., None]).view(np.uint8), payload], -1)
-    return {"data": common.tensor(blocks.reshape(len(blocks), -1))}
+    return {"data": blocks.reshape(len(blocks), -1)}
 
 
 def _decode_gguf(bits: int, stored: Stored) -> IntegerWeight:

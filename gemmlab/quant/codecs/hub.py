@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmlab.errors import InputError
 from gemmlab.quant.codecs import common
-from gemmlab.quant.codecs.common import Codec, Stored, Tensors
+from gemmlab.quant.codecs.common import Arrays, Codec, Stored
 from gemmlab.quant.integer_weight import IntegerWeight
 
 _AWQ_NIBBLE = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of each of a word's eight outputs
@@ -28,14 +28,14 @@ def _storable(zeros: np.ndarray, least: int, bits: int) -> np.ndarray:
     return zeros - least
 
 
-def _encode_gptq(version: int, weight: IntegerWeight) -> Tensors:
+def _encode_gptq(version: int, weight: IntegerWeight) -> Arrays:
     codes, zeros = common.offset_codes(weight)
     stored_zeros = _storable(zeros, 2 - version, weight.bits)
     return {
-        "qweight": common.tensor(_words(codes, weight.bits, "the input size").T),
-        "qzeros": common.tensor(_words(stored_zeros.T, weight.bits, "the output size")),
-        "scales": common.scale_tensor(weight.scales.T, weight),
-        "g_idx": common.tensor(weight.groups.astype(np.int32)),
+        "qweight": _words(codes, weight.bits, "the input size").T,
+        "qzeros": _words(stored_zeros.T, weight.bits, "the output size"),
+        "scales": weight.scales.T,
+        "g_idx": weight.groups.astype(np.int32),
     }
 
 
@@ -70,7 +70,7 @@ def _decode_gptq(version: int, stored: Stored) -> IntegerWeight:
     return common.assemble(stored, bits, codes, zeros, (scales.T, fmt), index)
 
 
-def _encode_awq(weight: IntegerWeight) -> Tensors:
+def _encode_awq(weight: IntegerWeight) -> Arrays:
     def words(fields: np.ndarray) -> np.ndarray:
         common.require_multiple(len(fields), 8, "the output size")
         by_word = fields.T.reshape(fields.shape[1], -1, 8)[..., np.argsort(_AWQ_NIBBLE)]
@@ -79,9 +79,9 @@ def _encode_awq(weight: IntegerWeight) -> Tensors:
     codes, zeros = common.offset_codes(weight)
     common.require_multiple(codes.shape[1], weight.group_size, "the input size")
     return {
-        "qweight": common.tensor(words(codes)),
-        "qzeros": common.tensor(words(_storable(zeros, 0, 4))),
-        "scales": common.scale_tensor(weight.scales.T, weight),
+        "qweight": words(codes),
+        "qzeros": words(_storable(zeros, 0, 4)),
+        "scales": weight.scales.T,
     }
 
 
@@ -102,18 +102,18 @@ def _padded_words(fields: np.ndarray, bits: int) -> np.ndarray:
     return common.pack_words(padded, bits, "int32")
 
 
-def _encode_compressed(weight: IntegerWeight) -> Tensors:
+def _encode_compressed(weight: IntegerWeight) -> Arrays:
     codes, zeros = common.offset_codes(weight)
     tensors = {
-        "weight_packed": common.tensor(_padded_words(codes, weight.bits)),
-        "weight_scale": common.scale_tensor(weight.scales, weight),
-        "weight_shape": common.tensor(np.array(codes.shape, np.int64)),
+        "weight_packed": _padded_words(codes, weight.bits),
+        "weight_scale": weight.scales,
+        "weight_shape": np.array(codes.shape, np.int64),
     }
     if weight.zeros.any():
         stored_zeros = _storable(zeros, 0, weight.bits)
-        tensors["weight_zero_point"] = common.tensor(_padded_words(stored_zeros.T, weight.bits).T)
+        tensors["weight_zero_point"] = _padded_words(stored_zeros.T, weight.bits).T
     if weight.group_index is not None or codes.shape[1] % weight.group_size:
-        tensors["weight_g_idx"] = common.tensor(weight.groups.astype(np.int32))
+        tensors["weight_g_idx"] = weight.groups.astype(np.int32)
     return tensors
 
 

@@ -6,19 +6,19 @@ import numpy as np
 
 from gemmlab.errors import InputError
 from gemmlab.quant.codecs import common
-from gemmlab.quant.codecs.common import Codec, Stored, Tensors
+from gemmlab.quant.codecs.common import Arrays, Codec, Stored
 from gemmlab.quant.integer_weight import IntegerWeight
 
 _TWOS_COMPLEMENT = 8  # flipping this bit turns an offset nibble into a signed one, and back
 
 
-def _encode_bytes(transposed: bool, weight: IntegerWeight) -> Tensors:
+def _encode_bytes(transposed: bool, weight: IntegerWeight) -> Arrays:
     codes = common.codes_around(weight, 8) ^ _TWOS_COMPLEMENT
     codes = codes.T if transposed else codes
     common.require_multiple(codes.shape[1], 2, "the packed dimension")
     common.require_multiple(weight.codes.shape[1], weight.group_size, "the input size")
-    packed = common.tensor(common.pack_words(codes, 4, "int8"))
-    return {"weight": packed, "scale": common.scale_tensor(weight.scales, weight)}
+    packed = common.pack_words(codes, 4, "int8")
+    return {"weight": packed, "scale": weight.scales}
 
 
 def _decode_bytes(transposed: bool, stored: Stored) -> IntegerWeight:
@@ -42,7 +42,7 @@ def _cutlass_order(rows: int, length: int, bits: int) -> np.ndarray:
     return (n // c * c * length + n % c * 64) + (k // 64 * 64 * c + within)
 
 
-def _encode_cutlass(weight: IntegerWeight) -> Tensors:
+def _encode_cutlass(weight: IntegerWeight) -> Arrays:
     rows, length = weight.codes.shape
     if weight.scales.shape[1] != 1:
         raise InputError("it has one scale a channel: quantise with granularity='channel'")
@@ -51,10 +51,7 @@ def _encode_cutlass(weight: IntegerWeight) -> Tensors:
         weight, 1 << (weight.bits - 1)
     )
     packed = common.pack_words(flat.reshape(length, rows), weight.bits, "uint8")
-    return {
-        "weight": common.tensor(packed),
-        "scale": common.scale_tensor(weight.scales[:, 0], weight),
-    }
+    return {"weight": packed, "scale": weight.scales[:, 0]}
 
 
 def _decode_cutlass(stored: Stored) -> IntegerWeight:

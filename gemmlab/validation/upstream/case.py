@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gemmlab.backends.choice import AnyDevice
 from gemmlab.backends.live.device import LiveDevice
-from gemmlab.devices.device import Device
 from gemmlab.devices.registry import packaged_like
 from gemmlab.metrics.closeness import tolerance_used
 from gemmlab.ops.result import Result
-from gemmlab.program.executor import UNSEEN
-from gemmlab.validation.upstream.blame import blame
+from gemmlab.program.executor import OUTPUT, UNSEEN
 
 _CHUNK = 1 << 22
 
 
-def profile_name(device: Device | LiveDevice) -> str:
+def profile_name(device: AnyDevice) -> str:
     """The packaged profile whose expectations hold for the device's hardware; empty if none."""
     if isinstance(device, LiveDevice):
         known = packaged_like(device.architecture)
@@ -35,7 +34,7 @@ class Run(NamedTuple):
     A what-if is a check with other settings than the device's own.
     """
 
-    device: Device | LiveDevice
+    device: AnyDevice
     work: float | None
     seed: int
     with_what_ifs: bool = True
@@ -109,7 +108,10 @@ def score(case: Case, check: Check) -> dict[str, object]:
 
 
 def stage_to_blame(case: Case, check: Check) -> str:
-    """For a check that fails: the stage that erred most where it does."""
+    """For a check that fails: the stage that erred most where it does.
+
+    A test rounds its expected value too, so the output's rounding is blamed only if it is alone.
+    """
     if check.fault:
         return "lowering"
     actual, expected, exact = (
@@ -119,7 +121,13 @@ def stage_to_blame(case: Case, check: Check) -> str:
     failing = tolerance_used(actual, expected, case.atol, case.rtol) > 1
     if np.abs(expected - exact)[failing].sum() > np.abs(actual - exact)[failing].sum():
         return "the expected value"
-    return UNSEEN if check.result.device.is_live else blame(check.result, failing)
+    if check.result.device.is_live:
+        return UNSEEN
+    sizes = {
+        stage: np.nan_to_num(np.abs(error.numpy()[failing]), nan=np.inf, posinf=np.inf).sum()
+        for stage, error in check.result.stages().items()
+    }
+    return max(sizes, key=lambda stage: (sizes[stage] > 0, stage != OUTPUT, sizes[stage]))
 
 
 def _tolerance_used(

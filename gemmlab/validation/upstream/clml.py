@@ -40,14 +40,11 @@ class Layer:
     pads_first: bool = False
 
     def __str__(self) -> str:
-        parts = [
-            f"{name} {value}"
-            for name in ("padding", "stride", "dilation", "groups")
-            if (value := getattr(self, name)) != (name != "padding")
-        ]
-        flags = {"bias": "bias", "batch_norm": "batch norm", "relu": "relu"}
-        parts += [text for name, text in flags.items() if getattr(self, name)]
-        return ", ".join([_size(self.kernel), *parts, *["padded first"] * self.pads_first])
+        usual = {"padding": 0, "stride": 1, "dilation": 1, "groups": 1}
+        parts = [f"{name} {n}" for name in usual if (n := getattr(self, name)) != usual[name]]
+        flags = {"bias": self.bias, "batch norm": self.batch_norm, "relu": self.relu}
+        flags["padded first"] = self.pads_first
+        return ", ".join([_size(self.kernel), *parts, *filter(flags.get, flags)])
 
 
 CONVOLUTIONS = (
@@ -157,7 +154,7 @@ def _global_pool(name: str, shape: Shape, run: Run) -> Iterator[Check]:
     (x,) = uniform(run, (-1, 1), shape)
     for keep in (True, False):
         result = getattr(mobile, name)(x, keepdims=keep, device=run.device)
-        yield _check(result, "all", name, shape[:2] + (1, 1) * keep, keepdims=keep)
+        yield _check(result, "all", name, shape[:2] + ((1, 1) if keep else ()), keepdims=keep)
 
 
 def _reshape(shape: Shape, asked: Shape, inferred: int, run: Run) -> Iterator[Check]:

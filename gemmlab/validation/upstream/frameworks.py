@@ -64,13 +64,8 @@ def _dense(with_bias: bool, out_dtype: str | None, run: Run) -> Iterator[Check]:
     result = dense(x, w, bias if with_bias else None, out_dtype=out_dtype, device=run.device)
     lowering = result.plan["lowering"]
     kernels = [node["name"] for node in lowering["nodes"] if node["op"] == "kernel"]
-    found, wanted = (
-        (kernels, lowering["operations"]),
-        (
-            ["dense", "add"][: 1 + with_bias],
-            2 * 1024 * 235 * 128,
-        ),
-    )
+    found = kernels, lowering["operations"]
+    wanted = ["dense", "add"] if with_bias else ["dense"], 2 * 1024 * 235 * 128
     fault = "" if found == wanted else f"lowered to {found}, not {wanted}"
     yield Check.against_float32("dense", result, fault=fault)
 

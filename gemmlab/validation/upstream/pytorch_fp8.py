@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from gemmlab.backends.choice import AnyDevice
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices.device import Device
 from gemmlab.devices.scaled_rules import scaled_library
@@ -23,7 +24,7 @@ PASSES, FAILS, REFUSED, NOT_ASSERTED = "passes", "fails", "refused", "not assert
 class Setup:
     """`e4m3` and `e5m2` are the formats of the device's vendor."""
 
-    device: Device | LiveDevice
+    device: AnyDevice
     e4m3: str
     e5m2: str
     seed: int
@@ -52,9 +53,7 @@ class Case:
     blame: str = "output rounding"  # if it fails
     needs_native_amax: bool = False
 
-    def run(
-        self, device: Device | LiveDevice, like: Device | LiveDevice, seed: int
-    ) -> tuple[str, str, str]:
+    def run(self, device: AnyDevice, like: AnyDevice, seed: int) -> tuple[str, str, str]:
         """What upstream expects, the outcome, and the reason for a refusal.
 
         The CPU gets the formats of `like`'s vendor.
@@ -67,7 +66,7 @@ class Case:
         except RefusedError as error:
             return expected, REFUSED, str(error)
 
-    def _expected_on(self, device: Device | LiveDevice) -> str:
+    def _expected_on(self, device: AnyDevice) -> str:
         if isinstance(device, Device):
             if not device.recipes:
                 return REFUSED
@@ -113,10 +112,8 @@ def _bias(setup: Setup) -> bool:
 
 def _seventeen_rows(with_bias: bool, setup: Setup) -> bool:
     bias = cast(setup.uniform(16), "float16") if with_bias else None
-    return setup.multiply(setup.uniform(17, 16), setup.uniform(16, 16), bias=bias).values.shape == (
-        17,
-        16,
-    )
+    result = setup.multiply(setup.uniform(17, 16), setup.uniform(16, 16), bias=bias)
+    return result.values.shape == (17, 16)
 
 
 def _negative_bias(setup: Setup) -> bool:
