@@ -95,6 +95,7 @@ lab: $(READY)-lab
 
 bench: $(READY)-test
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/orders.py
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/assembly.py

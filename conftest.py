@@ -63,12 +63,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def captures():
-    """The recorded GPU results. CI must have them; elsewhere their tests are skipped."""
-    default = Path(__file__).parent.parent / "shared" / "captures"
-    folder = Path(os.environ.get("GEMMLAB_CAPTURES", default))
+    return hardware_results("captures")
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    return hardware_results("recordings")
+
+
+def hardware_results(kind):
+    """A folder of recorded results. CI must have it; elsewhere its tests are skipped."""
+    variable = f"GEMMLAB_{kind.upper()}"
+    folder = Path(os.environ.get(variable, Path(__file__).parent.parent / "shared" / kind))
     if not folder.is_dir():
         stop = pytest.fail if os.environ.get("GEMMLAB_REQUIRE_CAPTURES") else pytest.skip
-        stop(f"no GPU captures at {folder}: set GEMMLAB_CAPTURES (docs/devices.md says where from)")
+        stop(f"no {kind} at {folder}: set {variable} (docs/devices.md says where they come from)")
     return folder
 
 

@@ -18,7 +18,7 @@ dependencies:
   - pandoc>=3.9
   - papermill>=2.6
   - platformdirs>=3
-  - pydantic>=2.9
+  - pydantic>=2.12
   - pypandoc
   - pytorch-cpu>=2.9
   - pyyaml>=6

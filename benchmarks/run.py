@@ -59,7 +59,11 @@ def distinct_products() -> Iterator[tuple[str, str]]:
             is_converted = any(
                 m.default and fmt.name in m.formats for m in device.profile.library.modes
             )
-            key = unit, is_converted, fmt.name if fmt.bits > 8 and unit.rule.name != "fma" else None
+            key = (
+                unit,
+                is_converted,
+                fmt.name if fmt.bits > 8 and unit.rule.hardware != "IEEE core" else None,
+            )
             if key not in seen:
                 seen.add(key)
                 yield name, fmt.name

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
     from gemmlab.analysis.tolerance import tolerance
     from gemmlab.backends.live.device import live_device
     from gemmlab.checkpoints.load import load_quantized
+    from gemmlab.devices.known_orders import schedules
     from gemmlab.devices.registry import device, devices
     from gemmlab.files.tensors import load_tensors
     from gemmlab.formats.cast import cast
@@ -76,6 +77,7 @@ _HOMES = {
     "pack": "quant.packing",
     "quantize": "quant.quantize",
     "scaled_mm": "ops.scaled",
+    "schedules": "devices.known_orders",
     "sweep": "studies.grid",
     "to_fnuz": "quant.fnuz",
     "tolerance": "analysis.tolerance",

@@ -10,9 +10,9 @@ from gemmlab.devices.device import Device
 from gemmlab.devices.plan import plan
 from gemmlab.formats.plain import exponent
 from gemmlab.program.executor import as_read
-from gemmlab.program.main_loop import pieces
+from gemmlab.program.main_loop import in_schedule_order, pieces
+from gemmlab.program.positions import chain_positions, output_tile, permuted
 from gemmlab.program.problem import Problem
-from gemmlab.program.schedule import split_positions
 from gemmlab.units.exact import chain
 
 _COLUMNS = [
@@ -35,17 +35,19 @@ def block_by_block(problem: Problem, device: Device, index: tuple[int, ...]) -> 
     significant bits, of which the new accumulator gets the first `bits_kept` right.
     """
     flat = np.ravel_multi_index(index, problem.shape) if index else 0
-    matrix, row, column = np.unravel_index(flat, problem.matrices)
-    program = plan(problem.window(int(matrix), np.array([row]), np.array([column])), device)
-    unit, formats, length = program.unit, program.conversion.formats, problem.length
-    converted = program.conversion.apply(program.problem)
-    splits = split_positions(program.schedule, length)
+    matrix, row, column = map(int, np.unravel_index(flat, problem.matrices))
+    program = plan(problem.window(matrix, np.array([row]), np.array([column])), device)
+    unit, formats, schedule = program.unit, program.conversion.formats, program.schedule
+    converted = in_schedule_order(program, program.conversion.apply(program.problem))
+    tile, length = output_tile(schedule, problem.matrices[1:], row, column), len(converted.right)
+    splits = chain_positions(schedule, length, unit.block, tile)
+    k_at = np.append(permuted(schedule, problem.length), problem.length)
 
-    factors = np.ones((length, 4))  # a, b and their scales
-    factors[:, 0], factors[:, 1] = (x.ravel() for x in as_read(program, converted))
+    factors = np.array([[0.0, 0.0, 1.0, 1.0]] * (length + 1))  # a, b and their scales; then padding
+    factors[:-1, 0], factors[:-1, 1] = (x.ravel() for x in as_read(program, converted))
     if unit.scale_format and (own := converted.scales):
         blocks = np.arange(length) // own.block
-        factors[:, 2], factors[:, 3] = own.a[0, blocks], own.b[blocks, 0]
+        factors[:-1, 2], factors[:-1, 3] = own.a[0, blocks], own.b[blocks, 0]
 
     table = []
     for number, piece in enumerate(p for ks in splits for p in pieces(program, converted, ks)):
@@ -61,7 +63,8 @@ def block_by_block(problem: Problem, device: Device, index: tuple[int, ...]) -> 
                 exact = Fraction(before) + products
                 error = Fraction(after) - exact
                 measures = [float(products), after, float(error), *_bits(exact, error)]
-            table.append((number, int(ks[0]), int(ks[-1]), *measures))
+            if real := [int(k) for k in k_at[ks] if k < problem.length]:
+                table.append((number, real[0], real[-1], *measures))
             before = after
     return pd.DataFrame(table, columns=_COLUMNS)
 

@@ -16,7 +16,7 @@ from gemmlab.formats.records import TF32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.result import Result
-from gemmlab.program.schedule import split_positions
+from gemmlab.program.positions import permuted, split_positions
 from gemmlab.units.exact import compound
 from gemmlab.units.unit import Unit
 
@@ -68,15 +68,21 @@ def result_bounds(result: Result, *, any_float32: bool) -> dict[str, float]:
     if TF32 in problem.formats and (any_float32 or not all(map(_is_tf32, operands))):
         conversion = getattr(program.conversion, "rounding", "toward_zero")
 
-    schedule, positions = program.schedule, np.arange(problem.length)
-    lengths = [len(positions[ks]) for ks in split_positions(schedule, problem.length)]
-    longest = min(max(lengths), schedule.promote_every or problem.length)
+    schedule, block = program.schedule, program.unit.block
+    chains, length = result.plan["schedule"]["chains"], len(permuted(schedule, problem.length))
+    # Stream-K may leave an output tile's K whole. A remainder that comes first is padded.
+    splits = [slice(None)] if schedule.stream_k else split_positions(schedule, length)
+    longest_chain = max(len(np.arange(length)[ks]) for ks in splits)
+    if schedule.remainder == "first":
+        longest_chain += block - 1
+    longest = min(longest_chain, schedule.promote_every or longest_chain)
     # Count the roundings that one product can meet after its piece, by their type.
-    in_accumulator, in_output = len(lengths) - 1, 0
-    if longest < max(lengths):
-        in_accumulator += -(-max(lengths) // longest)
-    if len(lengths) > 1:
-        in_output += {"output": 1, "in_place": len(lengths)}.get(schedule.reduction, 0)
+    in_accumulator, in_output = chains - 1, 0
+    if longest < longest_chain:
+        in_accumulator += -(-longest_chain // longest)
+    if chains > 1 or schedule.stream_k:
+        roundings = {"output": 1, "in_place": chains, "atomic": chains + 1}
+        in_output += roundings.get(schedule.reduction, 0)
     if program.epilogue and epilogue.step_names:  # alpha or beta, its product, and the sum
         in_accumulator += 3
         in_output += 0 if epilogue.fused else 3

@@ -12,14 +12,16 @@ from gemmlab.analysis import mistakes
 from gemmlab.analysis.computation import Computation
 from gemmlab.backends.emulated import Emulated
 from gemmlab.devices.device import Device
+from gemmlab.devices.known_orders import known_orders
 from gemmlab.devices.plan import plan
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError
 from gemmlab.formats.records import FLOAT16, FLOAT32, TF32
 from gemmlab.formats.rounding import round_array
 from gemmlab.program.executor import EPILOGUE, OUTPUT
+from gemmlab.program.positions import OutputTile, chain_positions, output_tile
 from gemmlab.program.problem import Gemm, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
-from gemmlab.program.schedule import REDUCTIONS, Schedule, split_positions
+from gemmlab.program.schedule import Positions, Schedule
 
 _SPLITS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 
@@ -33,13 +35,14 @@ class Family:
     settings: list[tuple[str, str]] = field(default_factory=list)
     mistake: str = ""
     overflows: bool = False
+    members: list[Device] = field(default_factory=list)
 
     def schedules(self) -> list[Schedule | None]:
         """A mistake, or a schedule that the caller named, is tried under that schedule alone."""
         problem = self.problem
         if self.mistake or problem.schedule:
             return [problem.schedule]
-        return possible_schedules(problem)
+        return possible_schedules(problem, self.members or [self.device])
 
     def output(self, window: Problem, schedule: Schedule | None) -> np.ndarray | None:
         """For a window of the problem, or None if the schedule does not apply."""
@@ -52,12 +55,35 @@ class Family:
 
 
 def possible_schedules(
-    problem: Problem, splits: tuple[int, ...] = _SPLITS
+    problem: Problem, devices: list[Device], splits: tuple[int, ...] = _SPLITS
 ) -> list[Schedule | None]:
-    """The default, and then the others that a library is known to use."""
+    """The default, plain splits of these counts, and the known orders of the devices' libraries."""
     is_scaled = isinstance(problem, Scaled)
     lossy = not is_scaled and problem.output != problem.accumulator
-    return [None, *_schedules(problem.length, lossy, problem.a.format.bits <= 8, is_scaled, splits)]
+    found = list(_schedules(problem.length, lossy, problem.a.format.bits <= 8, is_scaled, splits))
+    for device in devices:
+        found += [order.as_schedule() for order in known_orders(device, problem.a.format)]
+    # Orders that give this product the same chains count once, under the first name.
+    distinct: dict[Any, Schedule] = {}
+    for schedule in [Schedule(), *found]:
+        distinct.setdefault(_effect(schedule, problem), schedule)
+    return [None, *list(distinct.values())[1:]]
+
+
+def _effect(schedule: Schedule, problem: Problem) -> Any:
+    """Equal for two schedules that sum every output of the problem alike."""
+    tiles, length = output_tile(schedule, problem.place.shape, 0, 0).total, problem.length
+    if schedule.varies_by_output and tiles > 1:
+        return schedule
+    chains = [_listed(ks) for ks in chain_positions(schedule, length, 1, OutputTile(0, 1))]
+    is_padded = schedule.remainder == "first" and length % schedule.tile > 0
+    reduction = schedule.reduction if len(chains) > 1 else None
+    promotion = schedule.promote_every if (schedule.promote_every or length) < length else None
+    return tuple(chains), reduction, promotion, schedule.permutation, is_padded
+
+
+def _listed(ks: Positions) -> bytes:
+    return (np.arange(ks.start, ks.stop) if isinstance(ks, slice) else ks).tobytes()
 
 
 def families(computation: Computation, devices: list[Device]) -> list[Family]:
@@ -85,6 +111,7 @@ def families(computation: Computation, devices: list[Device]) -> list[Family]:
                     )
             for family in found[key]:
                 family.settings.append((device.name, setting))
+                family.members.append(device)
     if not found:
         raise refusals[0]
     return [family for group in found.values() for family in group]
@@ -119,6 +146,8 @@ def _settings(
             axes.append({f"mode {name}": {"mode": name} for name in names})
     for choice in product(*([("", {}), *axis.items()] for axis in axes)):
         changes = {key: value for _, change in choice for key, value in change.items()}
+        if "a" in changes and "mode" in changes:  # a mode takes the place of TF32's own conversion
+            continue
         yield ", ".join(name for name, _ in choice if name), changes
 
 
@@ -133,19 +162,19 @@ def _identity(problem: Problem, device: Device) -> tuple[Any, ...]:
 def _schedules(
     length: int, lossy: bool, is_fp8: bool, scaled: bool, counts: tuple[int, ...]
 ) -> list[Schedule]:
-    """Distinct schedules, the simplest first."""
-    found: dict[Any, Schedule] = {}
-    promotions = (None, 128) if is_fp8 and not scaled and length > 128 else (None,)
+    """Plain splits, the simplest first."""
+    found = []
+    promotions = (None, 128) if is_fp8 and not scaled else (None,)
     for promotion, order, splits, tile in product(
         promotions, ("contiguous", "interleaved"), (1, *counts), (64, 32, 128)
     ):
-        base = Schedule(splits=splits, tile=tile, order=order, promote_every=promotion)
-        chains = [np.arange(length)[ks] for ks in split_positions(base, length)]
         if order == "interleaved" and not (is_fp8 and tile == 64) and (splits, tile) != (2, 32):
             continue
-        for reduction in REDUCTIONS:
-            applies = {"accumulator": True, "pairwise": is_fp8 and len(chains) > 2}
-            if applies.get(reduction, lossy and len(chains) > 1 and order == "contiguous"):
-                key = promotion, reduction, tuple(ks.tobytes() for ks in chains)
-                found.setdefault(key, replace(base, reduction=reduction))
-    return [schedule for schedule in found.values() if schedule != Schedule()]
+        reductions = ["accumulator"]
+        if is_fp8 and min(splits, -(-length // tile)) > 2:
+            reductions.append("pairwise")
+        if lossy and order == "contiguous":
+            reductions += ["output", "in_place"]
+        base = Schedule(splits=splits, tile=tile, order=order, promote_every=promotion)
+        found += [replace(base, reduction=reduction) for reduction in reductions]
+    return found

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,17 @@ import pandas as pd
 
 from gemmlab.analysis.answers import Answer, percent
 from gemmlab.analysis.computation import Computation
-from gemmlab.analysis.rows import Devices, by_label, evidence_columns
+from gemmlab.analysis.rows import (
+    AnyDevice,
+    Devices,
+    Schedules,
+    as_list,
+    by_label,
+    evidence_columns,
+    named_schedules,
+)
+from gemmlab.devices.device import Device
+from gemmlab.devices.known_orders import orders_for
 from gemmlab.errors import InputError, NotModelledError, RefusedError, warn
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import default_tolerance, same_values, tolerance_used
@@ -19,6 +29,8 @@ from gemmlab.metrics.summary import summarise
 from gemmlab.ops.dispatch import solve
 from gemmlab.ops.operands import read_scalar
 from gemmlab.ops.result import Result
+from gemmlab.program.problem import Problem
+from gemmlab.program.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +64,7 @@ class Comparison(Answer):
         matplotlib.figure.Figure
         """
         names = {"normwise": "against the operands as given", "after_cast": "as stored"}
-        table = self.table.rename(columns={"device": "where", **names})
+        table = self.table.rename(columns=names).assign(where=list(self.results))
         errors = table.melt("where", list(names.values()), "error", "normwise")
         return self._dots(errors, x="normwise", row="where", colour="error")
 
@@ -65,6 +77,7 @@ def compare(
     b: object,
     *,
     devices: Devices,
+    schedules: Schedules = None,
     op: str | Callable[..., Result] | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -81,6 +94,9 @@ def compare(
         The operator's two operands.
     devices : device or list of devices
         Names in `gl.devices()`, profiles' files, or devices from `gl.device` or `gl.live_device`.
+    schedules : list or dict of schedules, or "known", optional
+        Each emulated device runs under each of them, and `table` gains the column `schedule`.
+        "known" gives each device the orders of its own libraries, as `gl.schedules` lists them.
     op : str or function, optional
         "matmul", "addmm", "baddbmm", "linear", "scaled_mm" or "dequant_matmul", or that function.
         By default it is "matmul", unless the operands or the options imply another.
@@ -101,15 +117,30 @@ def compare(
         raise InputError("give both atol and rtol, or neither")
     computation = Computation.of(a, b, op, options)
     computation.name_unused()
-    results, problems, errors = {}, {}, {}
-    for name, device in (targets := by_label(devices)).items():
+    targets = by_label(devices)
+    if schedules is not None and (not as_list(schedules) or "schedule" in computation.options):
+        raise InputError("give one schedule=, or a list of at least one as schedules=")
+    if schedules is not None and all(device.is_live for device in targets.values()):
+        warn("schedules is not used: a live device's library chooses its own")
+    results, problems, columns, errors = {}, {}, {}, {}
+    for label, device in targets.items():
         try:
-            problems[name] = computation.problem(device)
-            memory = (130 + 30 * len(targets)) * math.prod(problems[name].shape)
-            require_room("this comparison", memory, 0)
-            results[name] = solve(problems[name], device)
+            base = computation.problem(device)
         except (RefusedError, NotModelledError) as error:
-            errors[name] = error
+            errors[label] = error
+            continue
+        orders = _orders(base, device, schedules)
+        memory = (130 + 30 * len(targets) * len(orders)) * math.prod(base.shape)
+        require_room("this comparison", memory, 0)
+        for order, schedule in orders.items():
+            name = f"{label}, {order}" if order else label
+            problems[name], columns[name] = replace(base, schedule=schedule), {"device": label}
+            if schedules is not None:
+                columns[name]["schedule"] = order or "the library's choice"
+            try:
+                results[name] = solve(problems[name], device)
+            except (RefusedError, NotModelledError) as error:
+                errors[name] = error
     if not results:
         raise next(iter(errors.values()))
 
@@ -123,7 +154,8 @@ def compare(
             wrong = -ideal.values(minus=values) if precise else values - exact
         measures = summarise(values, exact, np.asarray(wrong), scale, problem.output)
         rows.append(
-            {"device": name, "format": problem.format_names}
+            columns[name]
+            | {"format": problem.format_names}
             | {measure: measures[measure] for measure in _MEASURES}
             | {"after_cast": results[name].errors().normwise, "evidence": results[name].evidence}
             | evidence_columns(results[name].plan)
@@ -141,9 +173,19 @@ def compare(
     if pairs.empty and atol is not None:
         warn("atol and rtol are not used: they check pairs of devices, and only one device ran")
     not_run = {name: str(error) for name, error in errors.items()}
-    return Comparison(
-        _summary(pairs, limits, not_run), pd.DataFrame(rows), pairs, results, not_run, *limits
-    )
+    summary = _summary(pairs, limits, not_run, not all(d.is_live for d in targets.values()))
+    return Comparison(summary, pd.DataFrame(rows), pairs, results, not_run, *limits)
+
+
+def _orders(
+    problem: Problem, device: AnyDevice, schedules: Schedules
+) -> dict[str, Schedule | None]:
+    """The schedules to run, by name. A live library chooses for itself."""
+    if schedules is None or not isinstance(device, Device):
+        return {"": problem.schedule}
+    if isinstance(schedules, str) and schedules.lower() == "known":
+        return {**orders_for(problem, device)} or {"one chain": None}
+    return {**named_schedules(schedules)}
 
 
 def _agreement(
@@ -160,18 +202,27 @@ def _agreement(
     return differs.sum() / count, failing.sum() / count, largest, most
 
 
-def _summary(pairs: pd.DataFrame, limits: tuple[float, float], not_run: dict[str, str]) -> str:
+def _summary(
+    pairs: pd.DataFrame, limits: tuple[float, float], not_run: dict[str, str], is_emulated: bool
+) -> str:
     lines = [f"{name} did not run: {reason}" for name, reason in not_run.items()]
     if pairs.empty:
         return "\n".join(["Only one device ran, so there is no pair to compare.", *lines])
     worst = pairs.sort_values(["failing_share", "differing_share"], kind="stable").iloc[-1]
     verdict = "Every output is the same on all the devices."
+    if is_emulated:
+        verdict = (
+            "Every output is the same in the orders of summation that were emulated. The real "
+            "libraries may sum in other orders, and then differ: schedules='known' shows how much."
+        )
     if worst.differing_share or worst.failing_share:
         verdict = (
             f"{worst.actual} differs from {worst.expected} in {percent(worst.differing_share)} of "
             f"the outputs, and {percent(worst.failing_share)} fail assert_close at "
             f"atol={limits[0]:g}, rtol={limits[1]:g}."
-        ) + " No pair agrees less." * (len(pairs) > 1)
+        )
+        if len(pairs) > 1:
+            verdict += " No pair agrees less."
     if worst.failing_share > worst.differing_share:
         verdict += " An output that is NaN on both does not differ, but fails."
     return "\n".join([verdict, *lines])

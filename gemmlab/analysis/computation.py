@@ -22,10 +22,11 @@ from gemmlab.ops.options import Options
 from gemmlab.ops.reference import ProductReference
 from gemmlab.ops.scaled import scaled_problem
 from gemmlab.ops.shapes import lower, lower_addend
-from gemmlab.ops.unused import check_result_scale, in_effect, read_schedule
+from gemmlab.ops.unused import check_result_scale, read_schedule
 from gemmlab.program.operand import Operand
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Scaled
+from gemmlab.program.schedule import in_effect
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized

@@ -24,7 +24,7 @@ from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values
 from gemmlab.metrics.closeness import same_values
-from gemmlab.metrics.summary import ratio, rms
+from gemmlab.metrics.summary import normwise, rms
 from gemmlab.ops.result import Result
 from gemmlab.program.arithmetic import round_output
 from gemmlab.program.problem import Problem
@@ -253,7 +253,6 @@ def _check(
     places = [(matrix, down[:rows], across[:columns]) for matrix, down, across in order[:matrices]]
     wanted = np.stack([seen[matrix][np.ix_(down, across)] for matrix, down, across in places])
     finite, family, windows, applying = np.isfinite(wanted), None, [], []
-    size = np.array(rms(np.where(finite, wanted, 0)))
     for candidate in candidates:
         if candidate.family is not family:
             family = candidate.family
@@ -268,7 +267,7 @@ def _check(
                 np.where(same, 0, values - wanted), nan=np.inf, posinf=np.inf, neginf=np.inf
             )
         candidate.matching, candidate.checked = float(same.mean()), same.size
-        candidate.residual = float(ratio(np.array(rms(gap)), size))
+        candidate.residual = normwise(gap, np.where(finite, wanted, 0))
         applying.append(candidate)
     return applying
 
@@ -287,7 +286,7 @@ def _ranked(candidates: list[_Candidate]) -> pd.DataFrame:
     for place, candidate in enumerate(kept):
         family, schedule = candidate.family, candidate.schedule
         if family not in traps:
-            traps[family] = mistakes.FLUSH * _flush_shows(family)
+            traps[family] = mistakes.FLUSH if _flush_shows(family) else ""
         ties = place and key(candidate) == key(kept[place - 1])
         rank = rows[-1]["rank"] if ties else len(rows) + 1
         named = [family.mistake, mistakes.in_the_schedule(schedule), traps[family]]

@@ -68,7 +68,7 @@ def planted(computation: Computation, problem: Problem, device: Device) -> Itera
 
 
 def in_the_schedule(schedule: Schedule | None) -> str:
-    return LOSSY_PARTIALS if schedule and schedule.reduction in ("output", "in_place") else ""
+    return LOSSY_PARTIALS if schedule and schedule.rounds_partials else ""
 
 
 def flushed(problem: Problem, device: Device) -> list[Problem]:

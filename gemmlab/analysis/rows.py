@@ -10,8 +10,12 @@ from gemmlab.errors import InputError
 from gemmlab.evidence import Plan, weakest
 from gemmlab.formats.records import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, Format, get_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
+from gemmlab.ops.options import ScheduleLike
+from gemmlab.ops.unused import read_schedule
+from gemmlab.program.schedule import Schedule
 
 Devices = DeviceLike | Sequence[DeviceLike]
+Schedules = Mapping[str, Any] | Sequence[ScheduleLike] | ScheduleLike
 
 _FP8_FAMILIES = {E4M3: 0, E4M3FNUZ: 0, E5M2: 1, E5M2FNUZ: 1}  # places in `fp8_formats`
 
@@ -71,6 +75,21 @@ def as_list(values: Any) -> list[Any]:
     """Several values, or a lone one such as a name, as a list."""
     is_lone = isinstance(values, str | Mapping | os.PathLike) or not isinstance(values, Iterable)
     return [values] if is_lone else list(values)
+
+
+def named_schedules(schedules: Schedules) -> dict[str, Schedule]:
+    """From a dict of schedules by name, a list of them, or a lone one. None is one chain."""
+    if isinstance(schedules, Mapping) and not _holds_fields(schedules):
+        return {str(name): read_schedule(x or Schedule()) for name, x in schedules.items()}
+    listed = [read_schedule(x or Schedule()) for x in as_list(schedules)]
+    return {str(schedule): schedule for schedule in listed}
+
+
+def _holds_fields(given: Mapping[str, Any]) -> bool:
+    """Whether a dict is one schedule's fields, and not several schedules."""
+    return not given or any(
+        key in vars(Schedule()) or isinstance(x, int) for key, x in given.items()
+    )
 
 
 def label(device: AnyDevice) -> str:

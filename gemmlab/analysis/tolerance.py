@@ -1,10 +1,9 @@
 """The atol and rtol that a test needs."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,34 +14,27 @@ from gemmlab.analysis.computation import Computation
 from gemmlab.analysis.rows import (
     AnyDevice,
     Devices,
+    Schedules,
     by_label,
     evidence_columns,
     label,
+    named_schedules,
     whole_numbers,
 )
-from gemmlab.analysis.tails import Tail
-from gemmlab.analysis.trials import Draw, Output, Problems, Source
+from gemmlab.analysis.seeded_test import NotFiniteError, Orders, SeededTest
+from gemmlab.analysis.trials import Draw, Source
+from gemmlab.devices.device import Device
+from gemmlab.devices.known_orders import orders_for
 from gemmlab.errors import InputError, warn
-from gemmlab.formats.records import Format
-from gemmlab.formats.rounding import spacing_at
 from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
-from gemmlab.metrics.closeness import tolerance_used
-from gemmlab.metrics.summary import ratio
 from gemmlab.ops import dispatch
 from gemmlab.ops.dispatch import DeviceLike, resolve
-from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
-from gemmlab.ops.unused import read_schedule
-from gemmlab.program.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FAILURE_RATE = 1e-3  # of a whole test, by the fitted tail
-_MARGIN = 1.25
-_HEAVY = 1.0  # the Weibull power past which a tail is taken for a power law
-_SEEDS_WITH_BUGS = 20
 _WORK_TO_SHUFFLE_ONE = 300  # multiply-adds that take as long
 _SAMPLE_WORK = 1 << 22
 _AGAINST = {
@@ -58,6 +50,9 @@ class Tolerance(Answer):
     Where only a sample of the outputs was computed, `estimated_failure_rate` extrapolates that to
     all of them. `table` has the share of the tolerance that each device and schedule used on those
     seeds, and `bugs` says how often each planted bug was caught.
+
+    `stock_line` also passes the known orders in which stock torch keeps partial sums in 16 bits.
+    Where there are none it is `line`, and where they can overflow it is empty.
     """
 
     summary: str
@@ -69,6 +64,9 @@ class Tolerance(Answer):
     outputs: str
     table: pd.DataFrame
     bugs: pd.DataFrame
+    stock_atol: float
+    stock_rtol: float
+    stock_line: str
 
     def plot(self) -> "Figure":
         """The share of the tolerance that the devices and the bugs use. Past the line, it fails.
@@ -87,14 +85,6 @@ class Tolerance(Answer):
         return {name: value for name, value in vars(self).items() if name != "summary"}
 
 
-class _Run(NamedTuple):
-    device: str
-    schedule: Schedule | None
-    actual: Output
-    expected: Output
-    bugs: list[np.ndarray]
-
-
 def tolerance(
     a: object = None,
     b: object = None,
@@ -104,7 +94,7 @@ def tolerance(
     inputs: str | Draw = "Gaussian",
     against: DeviceLike = "stored",
     op: str | Callable[..., Result] | None = None,
-    schedules: Sequence[ScheduleLike] | None = None,
+    schedules: Schedules = None,
     seeds: int = 100,
     sample_work: float | None = _SAMPLE_WORK,
     **options: Any,
@@ -125,7 +115,7 @@ def tolerance(
     against : "stored", "given" or device
         The expected value: the exact product of the operands as stored or as given, rounded to the
         output type or not; or the output of a device.
-    schedules : list of schedules, optional
+    schedules : list or dict of schedules, optional
         Emulated devices run under each. By default they are one chain, and some splits with partial
         sums in the accumulator's type.
     seeds : int
@@ -140,7 +130,8 @@ def tolerance(
     -------
     Tolerance
         `atol` and `rtol`, the `line` to paste, its `failure_rate` on fresh seeds, and the planted
-        `bugs` that it catches.
+        `bugs` that it catches. `stock_line`, `stock_atol` and `stock_rtol` also allow for stock
+        torch's 16-bit partial sums.
     """
     if np.size(seeds) != 1:
         raise InputError(f"seeds is how many seeds to fit to, from 5 up, not {seeds!r}")
@@ -165,74 +156,74 @@ def tolerance(
         advice += f", or a smaller N than {source.shuffled}"
     require_room(f"a tolerance from {count} seeds", memory, work, advice)
 
-    first, plans, chosen = source.problems(0), {}, {}
+    first, plans = source.problems(0), {}
+    orders: Orders = {}
+    stock_orders: Orders = {}
     for name, device in targets.items():
         problem = first(device)
         plans[name] = evidence_columns(dispatch.run(problem, device).plan)
-        chosen[name] = trials.plausible_schedules(problem, device)
+        orders[name] = trials.plausible_schedules(problem, device)
         if schedules is not None and not device.is_live:
-            listed = schedules if isinstance(schedules, list | tuple) else [schedules]
-            chosen[name] = [read_schedule(schedule) for schedule in listed] or chosen[name][:1]
-    fmt = problem.output
-    one_ulp = 2 * fmt.unit_roundoff
+            orders[name] = list(named_schedules(schedules).values()) or orders[name][:1]
+        elif isinstance(device, Device) and not problem.schedule:
+            known = orders_for(problem, device).values()
+            if problem.output != problem.accumulator:
+                stock_orders[name] = [schedule for schedule in known if schedule.rounds_partials]
 
-    def runs(problems: Problems, plants: bool = False) -> Iterator[_Run]:
-        expected = None
-        if not isinstance(basis, str):
-            expected = trials.output(problems(basis), basis)
-        elif basis == "given":
-            expected = trials.exact_output(problems(None), fmt)
-        for name, device in targets.items():
-            problem = problems(device)
-            wanted = expected or trials.exact_output(problem, problem.output)
-            for schedule in chosen[name]:
-                actual = trials.output(replace(problem, schedule=schedule), device)
-                is_first = schedule is chosen[name][0]
-                bugs = trials.with_bugs(problem, actual) if plants and is_first else []
-                yield _Run(name, schedule, actual, wanted, bugs)
-
-    fitted = [_required_atol(list(runs(source.problems(seed))), fmt) for seed in range(count)]
-    errors, sizes = (np.concatenate(arrays) for arrays in zip(*fitted, strict=True))
-    atol, slope, is_heavy = _fit(errors, sizes, source.outputs, sampled)
-    for problems in source.wholes:
-        errors, sizes = _required_atol(list(runs(problems)), fmt)
-        atol = max(atol, _MARGIN * float((errors - slope * sizes).max()))
-    atol, rtol = _rounded_up(atol), _rounded_up(slope + one_ulp)
-
-    used: dict[tuple[str, Schedule | None], list[float]] = defaultdict(list)
-    caught, shares = [], []
-    for seed in range(count, 2 * count):
-        fresh = list(runs(source.problems(seed), seed - count < _SEEDS_WITH_BUGS))
-        for run in fresh:
-            used[run.device, run.schedule].append(_used(run.actual.values, run, atol, rtol, basis))
-            if run.bugs:
-                caught.append([_used(x, run, atol, rtol, None) for x in run.bugs])
-        errors, sizes = _required_atol(fresh, fmt)
-        shares.append(ratio(errors, atol + (rtol - one_ulp) * sizes))
-    failure_rate = float((np.array(list(used.values())) > 1).any(0).mean())
-    is_whole = sampled == source.outputs
-    each = Tail.fit(np.concatenate(shares), is_heavy).probability(1.0)
-    estimate = failure_rate if is_whole else max(-math.expm1(-each * source.outputs), failure_rate)
-
+    test = SeededTest(source, targets, basis, problem.output, count)
+    atol, rtol = test.fit(orders)
+    checked = test.check(orders, atol, rtol)
     table = pd.DataFrame(
         {"device": name, "format": first(targets[name]).format_names}
         | {"schedule": str(schedule or "the default"), "tolerance_used": max(values)}
         | {"failure_rate": float(np.mean(np.array(values) > 1))}
         | plans[name]
-        for (name, schedule), values in used.items()
+        for (name, schedule), values in checked.used.items()
     )
-    rates = (np.array(caught) > 1).mean(0)
+    rates = (checked.bugs > 1).mean(0)
     bugs = pd.DataFrame(
-        {"bug": trials.BUGS, "tolerance_used": np.median(caught, 0), "caught_share": rates}
+        {"bug": trials.BUGS, "tolerance_used": np.median(checked.bugs, 0), "caught_share": rates}
     )
     bugs["verdict"] = np.select(
         [rates == 1, rates == 0], ["caught", "let through"], "sometimes caught"
     )
-    outputs = "all" if is_whole else "{}×{} sample".format(*source.sample)
-    line = f"torch.testing.assert_close(actual, expected, atol={atol:g}, rtol={rtol:g})"
+    outputs = "all" if sampled == source.outputs else "{}×{} sample".format(*source.sample)
+    line, rate, estimate = _line(atol, rtol), checked.failure_rate, checked.estimate
     expectation = _AGAINST[basis] if isinstance(basis, str) else f"the output of {label(basis)}"
-    summary = _summary(line, expectation, failure_rate, estimate, count, outputs, bugs)
-    return Tolerance(summary, atol, rtol, line, failure_rate, estimate, outputs, table, bugs)
+    summary = _summary(line, expectation, rate, estimate, count, outputs, bugs)
+    stock, note = (atol, rtol), ""
+    if any(stock_orders.values()):
+        stock, note = _for_stock_torch(test, stock_orders, atol, rtol)
+    return Tolerance(
+        summary + note, atol, rtol, line, rate, estimate, outputs, table, bugs,
+        *stock, _line(*stock),
+    )  # fmt: skip
+
+
+def _for_stock_torch(
+    test: SeededTest, orders: Orders, atol: float, rtol: float
+) -> tuple[tuple[float, float], str]:
+    """The atol and rtol that 16-bit partial sums pass too, and a sentence on them."""
+    note = (
+        "\nThat line is for float32 partial sums. Stock torch lets cuBLAS keep them in 16 bits "
+        "(allow_fp16_reduced_precision_reduction and its bf16 twin), and then "
+    )
+    try:
+        own_atol, own_rtol = test.fit(orders)
+        wider = max(atol, own_atol), max(rtol, own_rtol)
+        before, after = test.failures(orders, [(atol, rtol), wider])
+    except NotFiniteError:
+        return (math.inf, math.inf), f"{note}a partial sum can overflow, so no tolerance holds."
+    return wider, (
+        f"{note}the line failed on {before} of {test.seeds} seeds in the known orders. This one "
+        f"failed on {after}:\n{_line(*wider)}"
+    )
+
+
+def _line(atol: float, rtol: float) -> str:
+    if math.isinf(atol):
+        return ""
+    return f"torch.testing.assert_close(actual, expected, atol={atol:g}, rtol={rtol:g})"
 
 
 def _device(against: DeviceLike) -> AnyDevice:
@@ -281,68 +272,6 @@ def _source(
     return trials.synthetic((sizes[0], sizes[1], sizes[2]), inputs, build, work)
 
 
-def _required_atol(runs: list[_Run], fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-    """For each output of a seed: its largest error apart from one ULP of `fmt`, and its size.
-
-    The errors before the last rounding are smooth, so a sample tells their tail. After it they
-    show only at the few outputs near zero.
-    """
-    one_ulp, needs = 2 * fmt.unit_roundoff, []
-    for run in runs:
-        actual, expected = run.actual, run.expected
-        if broken := int((~np.isfinite(actual.values) | ~np.isfinite(expected.values)).sum()):
-            raise InputError(
-                f"{broken} outputs of one seed on {run.device} are infinite or NaN, so no "
-                f"tolerance would hold: remove any infinity or NaN from the operands, and scale "
-                f"them to fit {fmt.name}"
-            )
-        size = np.abs(expected.values)
-        need = np.abs(actual.values - expected.values) - one_ulp * size
-        if actual.unrounded is not None and expected.unrounded is not None:
-            subnormal_ulp = np.maximum(spacing_at(size, fmt) - one_ulp * size, 0)
-            smooth = np.abs(actual.unrounded - expected.unrounded)
-            need = np.maximum(need, smooth + subnormal_ulp * (smooth > 0))
-        elif expected.unrounded is not None:
-            need = np.maximum(need, np.abs(actual.values - expected.unrounded) - one_ulp * size / 2)
-        needs.append(np.maximum(need, 0))
-    return np.max(needs, 0).ravel(), size.ravel()
-
-
-def _fit(
-    errors: np.ndarray, sizes: np.ndarray, outputs: int, sampled: int
-) -> tuple[float, float, bool]:
-    """The atol and the part of rtol that cover the errors, and whether their tail is heavy."""
-    is_heavy = Tail.fit(errors).power > _HEAVY
-    # A heavy tail holds rare events, such as two large products that cancel, which a sample misses.
-    margin = _MARGIN * min((outputs / sampled) ** 0.125, 2) ** is_heavy
-    rate = _FAILURE_RATE * (10 if is_heavy else 1)
-
-    def atol(weight: float) -> float:
-        return margin * Tail.fit(errors / (1 + weight * sizes), is_heavy).quantile(rate / outputs)
-
-    weight = 0.25 / (float(np.median(sizes)) or math.inf)
-    flat, sloped = atol(0), atol(weight)
-    if sloped * (1 + weight * sizes.mean()) < 0.7 * flat:
-        return sloped, sloped * weight, is_heavy
-    return flat, 0.0, is_heavy
-
-
-def _used(values: np.ndarray, run: _Run, atol: float, rtol: float, basis: object) -> float:
-    """An exact product may be the expected value rounded or not, so both count."""
-    references = [run.expected.values]
-    if isinstance(basis, str) and run.expected.unrounded is not None:
-        references.append(run.expected.unrounded)
-    return max(float(tolerance_used(values, x, atol, rtol).max()) for x in references)
-
-
-def _rounded_up(value: float) -> float:
-    """To two significant digits."""
-    if not value:
-        return 0.0
-    power = math.floor(math.log10(value)) - 1
-    return float(f"{math.ceil(value / 10.0**power)}e{power}")
-
-
 def _summary(
     line: str,
     expectation: str,
@@ -356,7 +285,8 @@ def _summary(
     if outputs != "all":
         chance = percent(estimate) if estimate >= 1e-4 else "under 0.01%"
         checked += f" Each ran a {outputs}; for the whole output the estimated rate is {chance}."
-    checked += " That is over 1%: fit it to more seeds." * (rate > 0.01)
+    if rate > 0.01:
+        checked += " That is over 1%: fit it to more seeds."
     missed = "; ".join(bugs.bug[bugs.caught_share < 1])
     planted = (
         f"It can let these bugs through: {missed}." if missed else "It caught every planted bug."

@@ -28,7 +28,7 @@ from gemmlab.ops import dispatch
 from gemmlab.ops.reference import ProductReference
 from gemmlab.program.arithmetic import round_output
 from gemmlab.program.executor import EPILOGUE, OUTPUT
-from gemmlab.program.problem import Problem
+from gemmlab.program.problem import Problem, Window
 from gemmlab.program.quantised import Scaled
 from gemmlab.program.schedule import Schedule
 
@@ -90,7 +90,14 @@ def synthetic(
                 raise InputError(f"inputs returned the shape {a.shape} for {(sample[0], length)}")
         picked = np.sort(rng.permutation(columns)[: sample[1]])
         computation = build(a[: sample[0]], b[: sample[1]], picked)
-        return lambda device: computation.problem(device) if device else computation.ideal().problem
+        lines = np.sort(rng.choice(rows, sample[0], replace=False))
+
+        def problem(device: AnyDevice | None) -> Problem:
+            """The drawn lines stand at those places of the whole output, for orders that care."""
+            drawn = computation.problem(device) if device else computation.ideal().problem
+            return replace(drawn, part_of=Window(drawn, (rows, columns), lines, picked))
+
+        return problem
 
     return Source(rows * columns, length, sample, problems, shuffled=columns)
 

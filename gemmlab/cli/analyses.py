@@ -30,6 +30,7 @@ def add_commands(command: Command) -> None:
     _add_devices(add)
     add("--atol", type=float, help="with --rtol; default: torch's for the output type")
     add("--rtol", type=float)
+    add("--known-orders", action="store_true", help="run each device in its libraries' orders")
 
     add = _shared(command("explain", _explain, "share a product's error out among its stages"))
     add("--device", help="a profile's name, alias or file")
@@ -69,7 +70,7 @@ def _shared(add: Any, count: str = "+") -> Any:
     add("--accumulate", help="float32 or float16")
     add("--mode", help="a compute mode of the device")
     add("--order", help="scale integer weights `before` or `after` the sum")
-    add("--schedule", metavar="NAME|KEY=VALUE,...", help="such as sliced, or splits=4,tile=128")
+    add("--schedule", metavar="NAME|KEY=VALUE,...", help="sliced; splits=4,tile=128; cuts=64:192")
     add("--json", action="store_true", help="print JSON, not tables")
     add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
     return add
@@ -80,9 +81,17 @@ def _add_devices(add: Any) -> None:
     add("--live", metavar="DEVICE[,DEVICE]", help="torch devices, such as cuda:0")
 
 
+def _schedule_field(text: str) -> object:
+    """A word, a number, or numbers with colons between them or after them."""
+    if re.fullmatch(r"(\d+:)+\d*", text):
+        return [int(number) for number in text.split(":") if number]
+    return int(text) if text.isdecimal() else text
+
+
 def _compare(arguments: argparse.Namespace) -> int:
     devices, (a, b, options) = _devices(arguments), _computation(arguments)
     limits = {"atol": arguments.atol, "rtol": arguments.rtol}
+    options["schedules"] = "known" if arguments.known_orders else None
     return _print(gemmlab.compare(a, b, devices=devices, **limits, **options), arguments)
 
 
@@ -139,7 +148,7 @@ def _computation(
     options = {key: getattr(arguments, key) for key in (*_OPTIONS, "schedule")}
     if "=" in (arguments.schedule or ""):
         fields = assignments(arguments.schedule, "--schedule", "splits=4,tile=128")
-        options["schedule"] = {k: int(v) if v.isdecimal() else v for k, v in fields.items()}
+        options["schedule"] = {name: _schedule_field(text) for name, text in fields.items()}
     if bool(arguments.checkpoint) != bool(arguments.layer):
         raise InputError("--checkpoint and --layer go together")
     if not arguments.files:

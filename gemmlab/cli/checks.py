@@ -6,7 +6,8 @@ from gemmlab.cli.flags import Command, names, one_device, print_table
 
 
 def add_commands(command: Command) -> None:
-    command("devices", _devices, "list the device profiles")
+    add = command("devices", _devices, "list the device profiles, or one's orders of summation")
+    add("name", nargs="?", metavar="NAME", help="a profile's name, alias or file")
 
     add = command("conformance", _conformance, "run other projects' test cases on a device")
     add("--device", help="a profile's name, alias or file")
@@ -17,12 +18,21 @@ def add_commands(command: Command) -> None:
     add("--json", action="store_true", help="print JSON, not a table")
 
     add = command("validate", _validate, "replay GPU recordings, and count the results that match")
-    add("folder", metavar="DIR", help="a folder in Khattak and Mikaitis's capture format")
+    add("folder", metavar="DIR", help="a folder of captures, or of .jsonl recordings")
+    add("more", nargs="*", default=[], metavar="DIR", help="more such folders")
 
 
 def _devices(arguments: argparse.Namespace) -> int:
-    from gemmlab.devices.registry import devices
+    from gemmlab.devices.known_orders import known_orders
+    from gemmlab.devices.registry import device, devices
 
+    if arguments.name:
+        known = device(arguments.name)
+        print(f"{known.name}: {known.title}. Its libraries' known orders:")
+        for order in known_orders(known):
+            formats = ", ".join(name for name in order.formats if name in known.formats) or "any"
+            print(f"{order.name} ({formats}): {order.as_schedule()}\n    {order.source}")
+        return 0
     for row in devices().itertuples():
         print(f"{row.profile}: {row.title} (also {row.aliases})\n    {row.evidence}")
     return 0
@@ -52,11 +62,21 @@ def _conformance(arguments: argparse.Namespace) -> int:
 
 
 def _validate(arguments: argparse.Namespace) -> int:
+    import pandas as pd
+
     from gemmlab.validation.captures import replay_captures
 
-    table = replay_captures(arguments.folder)
-    matches, results = table["matches"].sum(), table["results"].sum()
-    shown = table.drop(columns="first_mismatch") if matches == results else table
-    print(shown.to_string(index=False))
+    table = pd.concat(map(replay_captures, [arguments.folder, *arguments.more]))
+    matches, results, known = table[["matches", "results", "open_mismatches"]].sum()
+    shown = table.drop(columns=["open_mismatches", "second_hand"])
+    print(
+        (shown.drop(columns="first_mismatch") if matches == results else shown).to_string(
+            index=False
+        )
+    )
     print(f"{matches} of {results} results match bit for bit, in {len(table)} sets")
-    return 0 if matches == results else 1
+    if second_hand := table.results[table.second_hand].sum():
+        print(f"{second_hand} of them are second-hand, and are compared without the sign of zero")
+    if known:
+        print(f"{known} is an open mismatch: the paper's own algorithm does not give it either")
+    return 0 if matches + known == results else 1

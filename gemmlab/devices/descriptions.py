@@ -9,11 +9,12 @@ from gemmlab.devices.registry import compiler_architecture
 from gemmlab.devices.scaled_rules import scaled_library
 from gemmlab.devices.schema import Library, UnitEntry
 from gemmlab.devices.torch_rules import drops_bias, scaled_refusal
-from gemmlab.evidence import ASSUMED, PUBLISHED_MODEL, Plan, stage, weakest
+from gemmlab.evidence import ASSUMED, MATCHES_HARDWARE, PUBLISHED_MODEL, Plan, stage, weakest
 from gemmlab.formats.records import TF32
+from gemmlab.program.positions import most_chains, output_tile, permuted
 from gemmlab.program.problem import Instruction, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
-from gemmlab.program.schedule import Schedule, split_positions
+from gemmlab.program.schedule import Schedule
 
 AMAX_METHODS = {
     "native": "taken in float32, before scale_result and the rounding",
@@ -119,23 +120,30 @@ def _difference_from_torch(problem: Scaled, architecture: str) -> str:
 def _unit(problem: Problem, entry: UnitEntry, instruction: str | None = None) -> dict[str, Any]:
     label: str = entry.evidence
     source = entry.source
-    if problem.a.format != problem.b.format and weakest([label, PUBLISHED_MODEL]) != label:
+    if (problem.a.format.name, problem.b.format.name) in entry.recorded_pairs:
+        label = MATCHES_HARDWARE
+    elif problem.a.format != problem.b.format and weakest([label, PUBLISHED_MODEL]) != label:
         label, source = PUBLISHED_MODEL, f"{source}, but only with both operands of one format"
     return stage(
         label,
         f"{entry.unit.rule}, blocks of {entry.block}, {entry.accumulator} accumulator",
         source=source,
         instruction=instruction or entry.instructions[0],
-        **entry.model_dump(exclude={"formats", "instructions", "evidence", "source"}),
+        **entry.model_dump(
+            exclude={"formats", "instructions", "evidence", "source", "recorded_pairs"}
+        ),
     )
 
 
 def _schedule(problem: Problem, schedule: Schedule) -> dict[str, Any]:
-    text, chains = str(schedule), len(split_positions(schedule, problem.length))
-    if chains != schedule.splits:
+    length = len(permuted(schedule, problem.length)) if schedule.permutation else problem.length
+    tiles = output_tile(schedule, problem.place.shape, 0, 0).total if schedule.stream_k else 1
+    text, chains = str(schedule), most_chains(schedule, length, tiles)
+    if chains < schedule.splits:
         effect = "one chain, so nothing is split" if chains == 1 else f"{chains} of the chains"
         text += f"; K = {problem.length} fills only {effect}"
-    return stage(ASSUMED, text, **vars(schedule), chains=chains)
+    given = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(schedule).items()}
+    return stage(ASSUMED, text, **given, chains=chains)
 
 
 def _epilogue(problem: Problem, entry: UnitEntry) -> dict[str, Any]:
@@ -153,4 +161,5 @@ def _epilogue(problem: Problem, entry: UnitEntry) -> dict[str, Any]:
 
 
 def _rounding(problem: Problem) -> str:
-    return f"to {problem.output.name}, nearest even" + ", saturating" * (problem.output.bits <= 8)
+    text = f"to {problem.output.name}, nearest even"
+    return f"{text}, saturating" if problem.output.bits <= 8 else text

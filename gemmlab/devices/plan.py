@@ -12,6 +12,7 @@ from gemmlab.errors import InputError, NotModelledError, RefusedError, choose
 from gemmlab.evidence import stage
 from gemmlab.formats.records import FLOAT16, FLOAT32, INT16, INT64, TF32, get_format
 from gemmlab.program.conversions import Conversion, Rounding, ScaleWeights, ToInt16, WholeNumbers
+from gemmlab.program.convolution import Convolution
 from gemmlab.program.epilogue import library_steps, result_scale, scales_and_bias
 from gemmlab.program.problem import Gemm, Instruction, Problem, Sum
 from gemmlab.program.program import Program
@@ -83,7 +84,7 @@ def _scaled(problem: Scaled, device: Device) -> Program:
     entry = find_scaled_unit(device, problem.formats, problem.scaling.recipe.scale_format)
     entry = entry or find_unit(device, problem.formats, FLOAT32, None)
     schedule = _scaled_schedule(problem, entry, scaled_library(device).promote_every)
-    _check_schedule(schedule, entry, device)
+    _check_schedule(schedule, problem, entry, device)
     # For K = 0, torch returns zeros before any scale or bias.
     steps = (scales_and_bias, result_scale) if problem.length else ()
     description = descriptions.scaled(problem, device, entry, schedule)
@@ -98,7 +99,7 @@ def _library_program(
     operands: dict[str, Any],
 ) -> Program:
     schedule, steps = problem.schedule or Schedule(), library_steps(problem.epilogue)
-    _check_schedule(schedule, entry, device)
+    _check_schedule(schedule, problem, entry, device)
     description = descriptions.library_product(problem, entry, schedule, operands)
     return Program(problem, conversion, entry.unit, schedule, steps, description)
 
@@ -139,7 +140,7 @@ def _find_mode(problem: Gemm, device: Device) -> Mode | None:
     return mode
 
 
-def _check_schedule(schedule: Schedule, entry: UnitEntry, device: Device) -> None:
+def _check_schedule(schedule: Schedule, problem: Problem, entry: UnitEntry, device: Device) -> None:
     library, in_float16 = device.profile.library, entry.unit.accumulator == FLOAT16
     if in_float16 and not library.float16_accumulation:
         raise RefusedError(f"{library.name} on {device.name} does not accumulate in float16")
@@ -147,7 +148,16 @@ def _check_schedule(schedule: Schedule, entry: UnitEntry, device: Device) -> Non
         raise NotModelledError(
             f"promotion needs IEEE 754 float32 sums, which {device.name} has not in this call"
         )
-    lengths = {"tile": schedule.tile if schedule.splits > 1 else 0}
+    if schedule.cuts and schedule.cuts[-1] > problem.length > 0:
+        raise InputError(
+            f"the schedule's cuts go up to {schedule.cuts[-1]}, and K is only {problem.length}"
+        )
+    if schedule.varies_by_output and isinstance(problem, Convolution):
+        raise NotModelledError(
+            "how a library tiles a convolution's output is not modelled: leave out the schedule's "
+            "stagger, stream_k and random join"
+        )
+    lengths = {"tile": schedule.tile if schedule.uses_tiles else 0}
     for name, length in (lengths | {"promote_every": schedule.promote_every or 0}).items():
         if length % entry.block:
             raise InputError(
@@ -159,7 +169,7 @@ def _check_schedule(schedule: Schedule, entry: UnitEntry, device: Device) -> Non
 def _scaled_schedule(problem: Scaled, entry: UnitEntry, usual_promotion: int | None) -> Schedule:
     """The caller's splits, with the promotion that the recipe or the library implies."""
     given, recipe = problem.schedule or Schedule(), problem.scaling.recipe
-    if given.reduction in ("output", "in_place"):
+    if given.reduction not in ("accumulator", "pairwise"):
         raise NotModelledError(
             "a scaled product's partial sums are modelled in float32 only: "
             "choose the reduction 'accumulator' or 'pairwise'"
@@ -174,9 +184,13 @@ def _scaled_schedule(problem: Scaled, entry: UnitEntry, usual_promotion: int | N
     needed = None if entry.scale_format else recipe.block
     if given.promote_every not in (None, needed):
         raise InputError(f"{recipe.name} scaling decides the promotion: leave promote_every out")
-    if given.splits > 1 and given.tile % recipe.block:
-        raise InputError(
-            f"the schedule's tile is {given.tile}, and must be a multiple of {recipe.block}, "
-            f"the positions that share a scale in {recipe.name}"
-        )
+    shared = f"{recipe.block}, the positions that share a scale in {recipe.name}"
+    if given.uses_tiles and given.tile % recipe.block:
+        raise InputError(f"the schedule's tile is {given.tile}, and must be a multiple of {shared}")
+    if any(k % recipe.block for k in given.cuts or () if k < problem.length):
+        raise InputError(f"each of the schedule's cuts must be a multiple of {shared}")
+    if recipe.block % len(given.permutation or [0]):
+        raise InputError(f"the length of the schedule's permutation must divide {shared}")
+    if given.remainder == "first":
+        raise NotModelledError(f"{recipe.name} scales start at k = 0: leave remainder out")
     return replace(given, promote_every=needed)

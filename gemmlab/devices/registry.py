@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gemmlab.devices.device import Device
+from gemmlab.devices.names import chip_key, without_evidence
 from gemmlab.devices.schema import FORMAT_VERSION, Profile, ScaledCall
 from gemmlab.devices.variation import Variation
 from gemmlab.errors import InputError, unknown_name
@@ -100,11 +101,24 @@ def _family(architecture: str) -> str:
 
 
 def _packaged(name: str) -> Device:
-    known = packaged_devices()
-    aliases = {_key(alias): n for n, d in known.items() for alias in (n, *d.profile.aliases)}
-    if _key(name) not in aliases:
-        raise unknown_name("device", name, known, aliases)
-    return known[aliases[_key(name)]]
+    known, aliases = packaged_devices(), _aliases()
+    if name in known:
+        return known[name]
+    if (key := chip_key(name)) in aliases:
+        return known[aliases[key]]
+    if found := without_evidence(name):
+        raise InputError(
+            f"no profile for {name!r} ({found[0]}): we have no evidence of its arithmetic. "
+            f"The nearest profile is {found[1]}, whose bits may differ; on the chip itself, "
+            "`gemmlab probe` can write one"
+        )
+    raise unknown_name("device", name, known, aliases)
+
+
+@cache
+def _aliases() -> dict[str, str]:
+    devices = packaged_devices().items()
+    return {chip_key(alias): name for name, d in devices for alias in (name, *d.profile.aliases)}
 
 
 def devices() -> "pd.DataFrame":
@@ -145,7 +159,7 @@ def _from_file(path: Path) -> Device:
         return Device(profile)
     source = f"the profile {path.name}"
     assumed = {"evidence": ASSUMED, "source": source}
-    units = [entry.model_copy(update=assumed) for entry in profile.units]
+    units = [entry.model_copy(update=assumed | {"recorded_pairs": ()}) for entry in profile.units]
     modes = tuple(m.model_copy(update=assumed) for m in profile.library.modes)
     library = profile.library.model_copy(
         update={"tf32_evidence": ASSUMED, "tf32_source": source, "modes": modes}
@@ -164,12 +178,6 @@ def _varied(path: Path) -> Profile:
         return variation.applied_to(_packaged(variation.base).profile)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _key(name: str) -> str:
-    """The name without letter case, separators, or the brand words that people put first."""
-    plain = re.sub(r"[\s_-]+", "", name.lower())
-    return re.sub(r"^(nvidia|amd)?(geforce|tesla|instinct)?", "", plain)
 
 
 def _evidence_by_format(known: Device) -> str:

@@ -1,24 +1,33 @@
 """What a profile file holds: the chip's units, and apart from them its library's behaviour."""
 
 from functools import cache
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gemmlab.errors import InputError, choose
 from gemmlab.files.settings import Count, FormatName, Record, Several, Whole
 from gemmlab.formats.records import INT16, get_format
+from gemmlab.program.schedule import Schedule, get_schedule
 from gemmlab.quant.recipes import RECIPES
 from gemmlab.units.rules import get_rule
 from gemmlab.units.unit import Unit
 
 FORMAT_VERSION = 1
 
+ORDER_SETS = {path.stem: path for path in sorted(Path(__file__).with_name("orders").glob("*.yaml"))}
+
 _make_unit = cache(Unit)  # which checks its parameters
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 Word = Annotated[str, _lower]
 ProfileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # it names the report's folder
 Label = Annotated[Literal["matches hardware", "published model", "assumed"], _lower]
+
+
+def _left_out_if_empty() -> Any:
+    """A key that a profile's hash covers only where it is set, so that older hashes still hold."""
+    return Field(default=(), exclude_if=lambda value: not value)
 
 
 class UnitEntry(Record):
@@ -38,6 +47,8 @@ class UnitEntry(Record):
     scale_format: FormatName | None = None
     evidence: Label = "assumed"
     source: str = ""
+    # Mixed pairs (a, b) that match hardware. Any other is at most a published model.
+    recorded_pairs: Several[tuple[FormatName, FormatName]] = _left_out_if_empty()
 
     @property
     def unit(self) -> Unit:
@@ -95,9 +106,9 @@ class Mode(Record):
     name: Word
     formats: Several[FormatName] = Field(min_length=1)
     to: Annotated[str, AfterValidator(lambda name: _mode_target(name))]
-    rounding: Annotated[Literal["nearest_even", "nearest_toward_zero", "toward_zero"], _lower] = (
-        "nearest_even"
-    )
+    rounding: Annotated[
+        Literal["nearest_even", "nearest_toward_zero", "nearest_away", "toward_zero"], _lower
+    ] = "nearest_even"
     default: bool = False
     in_torch_backward: bool = False  # PyTorch on rocBLAS picks it in a backward pass
     evidence: Label = "assumed"
@@ -106,6 +117,31 @@ class Mode(Record):
 
 def _mode_target(name: str) -> str:
     return INT16.name if name.lower() == INT16.name else get_format(name).name
+
+
+class Order(Record):
+    """A schedule that a library is known to use for operands of these formats; by default, all."""
+
+    name: str
+    formats: Several[FormatName] = ()
+    schedule: dict[
+        str, Annotated[Whole | tuple[Whole, ...] | str, Field(union_mode="left_to_right")]
+    ]
+    source: str = ""
+
+    def as_schedule(self) -> Schedule:
+        return get_schedule(self.schedule)
+
+    @model_validator(mode="after")
+    def _is_a_schedule(self) -> Self:
+        self.as_schedule()
+        return self
+
+
+class OrderSet(Record):
+    """Orders that several profiles share: a file in `orders/`."""
+
+    orders: Several[Order]
 
 
 class Library(Record):
@@ -124,6 +160,10 @@ class Library(Record):
     dequant_order: Annotated[Literal["before", "after"], _lower] = "before"
     dequant_kernel: str = ""
     dequant_group_size: Count | None = None  # that the kernel takes; None is one scale a channel
+    order_sets: Several[
+        Annotated[str, AfterValidator(lambda x: choose("order set", x, ORDER_SETS))]
+    ] = _left_out_if_empty()
+    orders: Several[Order] = _left_out_if_empty()
 
 
 class Profile(Record):

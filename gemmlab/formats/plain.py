@@ -37,6 +37,8 @@ def round_number(
         size = min(math.floor(multiples) * spacing, Fraction(fmt.max_value))
     elif rounding == "nearest_toward_zero":
         size = math.ceil(multiples - Fraction(1, 2)) * spacing
+    elif rounding == "nearest_away":
+        size = math.floor(multiples + Fraction(1, 2)) * spacing
     else:
         size = (math.floor(multiples) + (chance < multiples % 1)) * spacing
 

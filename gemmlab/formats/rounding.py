@@ -76,6 +76,8 @@ def _round_chunk(
         y = np.trunc(multiples, out=multiples)
     elif rounding == "nearest_toward_zero":  # for a library's conversions; `cast` has not this one
         y = np.copysign(np.ceil(np.abs(multiples) - 0.5), x)
+    elif rounding == "nearest_away":  # nor this one
+        y = np.copysign(np.floor(np.abs(multiples) + 0.5), x)
     else:
         assert rng is not None
         remainder, whole = np.modf(np.abs(multiples))

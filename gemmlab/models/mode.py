@@ -28,7 +28,8 @@ from gemmlab.ops.operands import read_flag
 from gemmlab.ops.options import ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.scaled import scaled_mm
-from gemmlab.ops.unused import in_effect, read_schedule
+from gemmlab.ops.unused import read_schedule
+from gemmlab.program.schedule import in_effect
 
 # Operators that multiply matrices inside, by the words of their names.
 _MULTIPLIES = re.compile(

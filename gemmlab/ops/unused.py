@@ -3,21 +3,21 @@
 from gemmlab.errors import warn
 from gemmlab.formats.records import Format
 from gemmlab.ops.scales import read_number
-from gemmlab.program.schedule import Schedule, get_schedule
+from gemmlab.program.schedule import Schedule, get_schedule, in_effect
 
 
 def read_schedule(schedule: object) -> Schedule:
-    """As `get_schedule`, with a warning for the fields that one chain has no use for."""
+    """As `get_schedule`, with a warning for the fields that have no effect."""
     given = get_schedule(schedule)
     used = vars(in_effect(given))
     if idle := [f"{name}={value!r}" for name, value in vars(given).items() if value != used[name]]:
-        warn(f"the schedule has one chain, so it does not use {', '.join(idle)}: set splits too")
+        if given.is_split:
+            warn(f"this schedule does not use {', '.join(idle)}: it has {given}")
+        else:
+            warn(
+                f"the schedule has one chain, so it does not use {', '.join(idle)}: set splits too"
+            )
     return given
-
-
-def in_effect(schedule: Schedule) -> Schedule:
-    """The same arithmetic, without the fields that have no effect."""
-    return schedule if schedule.splits > 1 else Schedule(promote_every=schedule.promote_every)
 
 
 def check_result_scale(scale_result: object, output: Format) -> None:

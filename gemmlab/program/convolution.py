@@ -5,6 +5,7 @@ as zeros. A transposed convolution has one GEMM for each remainder of the output
 the stride, whose K holds only the taps that reach those outputs.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -135,7 +136,9 @@ class Convolution(Gemm):
                 index = (slice(first, first + images), ..., _slice(rows), _slice(across.outputs))
                 shape = (len(some), groups * outputs, len(rows), width)
                 pixels = np.add.outer(np.array(rows) * self.shape[-1], across.outputs).ravel()
-                window = Window(self, np.arange(outputs), pixels)
+                window = Window(
+                    self, (outputs, math.prod(self.shape[-2:])), np.arange(outputs), pixels
+                )
                 part = replace(tile, left=matrix, right=patches, shape=shape, part_of=window)
                 yield index[-len(self.shape) :], part  # one image has no axis for the batch
 

@@ -13,7 +13,8 @@ from gemmlab.formats.rounding import round_array
 from gemmlab.program.arithmetic import Arithmetic
 from gemmlab.program.conversions import Factors
 from gemmlab.program.epilogue import scale_and_add
-from gemmlab.program.main_loop import MainLoop
+from gemmlab.program.main_loop import MainLoop, in_schedule_order
+from gemmlab.program.output_tiles import run_by_tile
 from gemmlab.program.program import Program
 
 OPERANDS, UNIT, SCHEDULE, EPILOGUE = "operands", "unit", "schedule", "epilogue"
@@ -47,7 +48,10 @@ def _execute_part(
         found[OPERANDS] = problem.finish_exactly(exact)
 
     exact_sum = np.zeros(product_shape(factors.left, factors.right)) if UNIT in record else None
-    values, holds_addend = MainLoop(program, factors, engine, exact_sum).run()
+    factors = in_schedule_order(program, factors)
+    loop = MainLoop(program, factors, engine, problem.epilogue, exact_sum)
+    values = run_by_tile(loop) if program.schedule.varies_by_output else loop.run()
+    holds_addend = loop.holds_addend
     rest = problem.with_epilogue(alpha=1, beta=0) if holds_addend else problem
     if exact_sum is not None:
         found[UNIT] = (rest if program.starts_from_c else problem).finish_exactly(exact_sum)

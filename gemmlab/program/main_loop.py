@@ -14,14 +14,23 @@ from gemmlab.formats.records import FLOAT32
 from gemmlab.program import epilogue
 from gemmlab.program.arithmetic import Arithmetic
 from gemmlab.program.conversions import Factors
+from gemmlab.program.positions import (
+    ONLY_TILE,
+    OutputTile,
+    chain_positions,
+    permuted,
+    split_positions,
+    take,
+)
 from gemmlab.program.problem import Epilogue
 from gemmlab.program.program import Program
-from gemmlab.program.schedule import Positions, split_positions
+from gemmlab.program.schedule import Positions
 from gemmlab.units.unit import BlockScales
 
 Chain = Callable[[], np.ndarray]  # its result is computed only when it is joined, to save memory
 
 _SMALL = 1 << 18  # elements
+_LITTLE_WORK = 1 << 24  # multiply-adds
 
 
 class Piece(NamedTuple):
@@ -32,9 +41,18 @@ class Piece(NamedTuple):
     column_scale: np.ndarray | float = 1.0
 
 
+def in_schedule_order(program: Program, factors: Factors) -> Factors:
+    """With the schedule's permutation applied. That never moves a k from under its scales."""
+    if not program.schedule.permutation:
+        return factors
+    ks = permuted(program.schedule, factors.left.shape[-1])
+    return factors._replace(left=take(factors.left, ks), right=take(factors.right.mT, ks).mT)
+
+
 def pieces(program: Program, factors: Factors, chain: Positions) -> list[Piece]:
     """A chain is one piece, unless promotion or a change of scales starts another from +0."""
-    ks, scales = np.arange(factors.left.shape[-1])[chain], factors.scales
+    scales = factors.scales
+    ks = np.arange(factors.left.shape[-1])[chain] if isinstance(chain, slice) else chain
     length = program.schedule.promote_every or max(len(ks), 1)
     runs = [ks[start : start + length] for start in range(0, len(ks), length)]
     if not scales or program.unit.scale_format:
@@ -50,37 +68,62 @@ def pieces(program: Program, factors: Factors, chain: Positions) -> list[Piece]:
 
 @dataclass
 class MainLoop:
-    """If `exact_sum` is an array, it gains every piece's scaled result, in float64."""
+    """`epilogue` is the problem's, for the outputs of `factors`, which lie in `tile`.
+
+    If `exact_sum` is an array, it gains every piece's scaled result, in float64.
+    """
 
     program: Program
     factors: Factors
     engine: Engine
+    epilogue: Epilogue
     exact_sum: np.ndarray | None = None
+    tile: OutputTile = ONLY_TILE
 
     @property
     def arithmetic(self) -> Arithmetic:
         return Arithmetic.of(self.program.unit)
 
-    def run(self) -> tuple[np.ndarray, bool]:
-        """The sum, and whether it holds alpha and the addend already."""
-        problem, arithmetic, chains = self.program.problem, self.arithmetic, self._chains()
-        reduction = self.program.schedule.reduction if len(chains) > 1 else "accumulator"
-        if reduction == "in_place":
-            fused = problem.epilogue.fused
-            early = problem.epilogue if fused else Epilogue(problem.output)
-            alpha, out = arithmetic.rounded(early.alpha), epilogue.addend(early, arithmetic)
-            for chain in chains:
-                out = arithmetic.store(arithmetic.multiply_add(alpha, chain(), out), problem.output)
-            return out, fused
+    @property
+    def reduction(self) -> str:
+        schedule, length = self.program.schedule, self.factors.left.shape[-1]
+        is_split = schedule.stream_k or len(split_positions(schedule, length)) > 1
+        return schedule.reduction if is_split else "accumulator"
+
+    @property
+    def holds_addend(self) -> bool:
+        """Whether the sum has alpha and the addend in it already."""
+        in_output = self.reduction in ("in_place", "atomic") and self.epilogue.fused
+        return in_output or self.program.starts_from_c
+
+    def run(self) -> np.ndarray:
+        chains, reduction = self._chains(), self.reduction
+        if reduction in ("in_place", "atomic"):
+            return self._add_to_output(chains, atomic=reduction == "atomic")
         if reduction == "output":
             chains = [partial(self._stored, chain) for chain in chains]
-        if reduction == "pairwise":
+        if reduction == "pairwise" and len(chains) > 1:
             half, others = -(-len(chains) // 2), chains[:-1]
             chains = [chains[-1], *(partial(self._add_up, others[i::half]) for i in range(half))]
-        return self._add_up(chains), self.program.starts_from_c
+        return self._add_up(chains)
+
+    def _add_to_output(self, chains: list[Chain], atomic: bool) -> np.ndarray:
+        """The output starts as beta·c, and each chain adds alpha times its result."""
+        arithmetic, output = self.arithmetic, self.epilogue.output
+        early = self.epilogue if self.epilogue.fused else Epilogue(output)
+        alpha, out = arithmetic.rounded(early.alpha), epilogue.addend(early, arithmetic)
+        out = arithmetic.store(out, output) if atomic else out
+        for chain in chains:
+            if atomic:
+                scaled = chain() if alpha == 1 else arithmetic.finish(alpha * chain())
+                total = arithmetic.finish(out + arithmetic.store(scaled, output))
+            else:
+                total = arithmetic.multiply_add(alpha, chain(), out)
+            out = arithmetic.store(total, output)
+        return out
 
     def _stored(self, chain: Chain) -> np.ndarray:
-        return self.arithmetic.store(chain(), self.program.problem.output)
+        return self.arithmetic.store(chain(), self.epilogue.output)
 
     def _add_up(self, chains: list[Chain]) -> np.ndarray:
         total = chains[0]()
@@ -90,14 +133,14 @@ class MainLoop:
 
     def _chains(self) -> list[Chain]:
         program, (a, b, scales, groups, _) = self.program, self.factors
-        splits = split_positions(program.schedule, a.shape[-1])
+        splits = chain_positions(program.schedule, a.shape[-1], program.unit.block, self.tile)
         # An engine promotes within its own loops, which is much faster, but only in IEEE 754
         # arithmetic and over runs of one length. It also hides the pieces' results.
         engine_can = groups is None and (not scales or self.arithmetic == Arithmetic(FLOAT32))
         if program.schedule.promote_every and not (engine_can and self.exact_sum is None):
             return [partial(self._piece_by_piece, ks) for ks in splits]
         size = max(a.size, b.size, len(splits) * a.shape[-2] * b.shape[-1])
-        is_small = size <= _SMALL and a.ndim == b.ndim == 2
+        is_small = size <= _SMALL and a.ndim == b.ndim == 2 and len(a) * b.size <= _LITTLE_WORK
         if is_small and len(splits) > 2 and not scales and self.exact_sum is None:
             return self._stacked(splits)
         return [partial(self._whole_chain, ks) for ks in splits]
@@ -126,10 +169,10 @@ class MainLoop:
         program, (a, b, _, _, product_scale) = self.program, self.factors
         result = self.engine(
             program.unit,
-            a[..., ks],
-            b[..., ks, :],
+            take(a, ks),
+            take(b.mT, ks).mT,
             program.conversion.formats,
-            program.problem.epilogue.addend if program.starts_from_c else None,
+            self.epilogue.addend if program.starts_from_c else None,
             promote_every,
             scales and scales.at(np.arange(a.shape[-1])[ks]),
         )
@@ -138,10 +181,11 @@ class MainLoop:
     def _stacked(self, splits: list[Positions]) -> list[Chain]:
         """In a small product a call costs more than its work, so chains of one length share one."""
         program, (a, b, *_), chains = self.program, self.factors, []
-        for _, group in groupby((np.arange(len(b))[ks] for ks in splits), len):
-            ks, formats = np.stack(list(group)), program.conversion.formats
-            lefts, every = a[:, ks].swapaxes(0, 1), program.schedule.promote_every
-            chains += [
-                x.copy for x in self.engine(program.unit, lefts, b[ks], formats, None, every)
-            ]
+        formats, every = program.conversion.formats, program.schedule.promote_every
+        listed = (np.arange(len(b))[ks] if isinstance(ks, slice) else ks for ks in splits)
+        for _, group in groupby(listed, len):
+            ks = np.stack(list(group))
+            lefts, rights = (take(x, ks.ravel()).reshape(len(x), *ks.shape) for x in (a, b.T))
+            stacked = lefts.swapaxes(0, 1), rights.transpose(1, 2, 0)
+            chains += [x.copy for x in self.engine(program.unit, *stacked, formats, None, every)]
         return chains

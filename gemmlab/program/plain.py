@@ -24,20 +24,30 @@ def gemm_element(
     b: Sequence[float],
     c: float,
     formats: tuple[Format, Format],
+    tile: tuple[int, int] = (0, 1),
 ) -> float:
-    """The epilogue's output, for one row a and one column b."""
+    """The epilogue's output, for one row a and one column b.
+
+    `tile` is the number of its output tile, and the count of those.
+    """
     if not epilogue.fused:
-        product = gemm_element(unit, schedule, Epilogue(epilogue.output), a, b, 0.0, formats)
+        product = gemm_element(unit, schedule, Epilogue(epilogue.output), a, b, 0.0, formats, tile)
         return _unfused(unit, epilogue, product, c)
     alpha, beta = (_stored(unit, x, unit.accumulator) for x in (epilogue.alpha, epilogue.beta))
     value = _multiply_add(unit, beta, c, -0.0) if beta != 0 else 0.0
 
-    partials = _partials(unit, schedule, a, b, formats)
-    if len(partials) > 1 and schedule.reduction == "in_place":
+    partials = _partials(unit, schedule, a, b, formats, (), tile)
+    reduction = schedule.reduction if len(partials) > 1 or schedule.stream_k else "accumulator"
+    if reduction == "atomic":
+        value = _to_output(unit, epilogue, value)
+        for partial in partials:
+            stored = _to_output(unit, epilogue, _multiply_add(unit, alpha, partial, -0.0))
+            value = _to_output(unit, epilogue, _multiply_add(unit, 1.0, stored, value))
+    elif reduction == "in_place":
         for partial in partials:
             value = _to_output(unit, epilogue, _multiply_add(unit, alpha, partial, value))
     else:
-        if len(partials) > 1 and schedule.reduction == "output":
+        if reduction == "output":
             partials = [_to_output(unit, epilogue, partial) for partial in partials]
         value = _multiply_add(unit, alpha, _join(unit, partials, schedule), value)
     return _to_output(unit, epilogue, _activated(unit, epilogue, value))
@@ -125,12 +135,13 @@ def scaled_element(
     outer_scales: tuple[float, float] = (1.0, 1.0),
     row_wise: bool = False,
     bias: float = 0.0,
+    tile: tuple[int, int] = (0, 1),
 ) -> float:
     """One element of a scaled product in float32, before the output's scale and rounding.
 
     `block_scales` holds both operands' scales at each position along K.
     """
-    total = _join(unit, _partials(unit, schedule, a, b, formats, block_scales), schedule)
+    total = _join(unit, _partials(unit, schedule, a, b, formats, block_scales, tile), schedule)
     a_scale, b_scale = outer_scales
     if row_wise:
         return add(fma(a_scale, fma(b_scale, total, -0.0, FLOAT32), -0.0, FLOAT32), bias, FLOAT32)
@@ -143,8 +154,12 @@ def _partials(
     a: Sequence[float],
     b: Sequence[float],
     formats: tuple[Format, Format],
-    scales: Sequence[tuple[float, float]] = (),
+    scales: Sequence[tuple[float, float]],
+    tile: tuple[int, int],
 ) -> list[float]:
+    length = len(a)
+    a, b, scales = [*a, 0.0], [*b, 0.0], scales and [*scales, scales[-1]]  # k = length is padding
+
     def dot(ks: list[int]) -> float:
         own = [scales[k] for k in ks] if unit.scale_format else []
         return chain(unit, [a[k] for k in ks], [b[k] for k in ks], 0.0, formats, own)
@@ -158,7 +173,7 @@ def _partials(
             total = fma(dot(ks[start : start + every]), factor, total, unit.accumulator)
         return total
 
-    return [partial(ks) for ks in _deal(schedule, len(a))]
+    return [partial(ks) for ks in _chains(schedule, length, unit.block, *tile)]
 
 
 def _join(unit: Unit, partials: list[float], schedule: Schedule) -> float:
@@ -176,12 +191,40 @@ def _join(unit: Unit, partials: list[float], schedule: Schedule) -> float:
     return reduce(plus, partials)
 
 
-def _deal(schedule: Schedule, length: int) -> list[list[int]]:
-    tiles = -(-length // schedule.tile)
-    run = -(-tiles // schedule.splits)
-    chains: dict[int, list[int]] = {0: []}
-    for k in range(length):
-        tile = k // schedule.tile
-        split = tile // run if schedule.order == "contiguous" else tile % schedule.splits
-        chains.setdefault(split, []).append(k)
-    return list(chains.values())
+def _chains(
+    schedule: Schedule, length: int, block: int, number: int, tiles: int
+) -> list[list[int]]:
+    """Each chain's k as its unit takes them, in the order of the join."""
+    order = schedule.permutation or [0]
+    ks = [min(start + i, length) for start in range(0, length, len(order)) for i in order]
+    k_tiles = -(-len(ks) // schedule.tile)
+
+    def owner(position: int) -> int:
+        k_tile = position // schedule.tile
+        if workers := min(schedule.stream_k or 0, tiles * k_tiles):
+            share = number * k_tiles + k_tile
+            return max(w for w in range(workers) if w * tiles * k_tiles // workers <= share)
+        if schedule.cuts:
+            return sum(cut <= position for cut in schedule.cuts)
+        if schedule.order == "interleaved":
+            return k_tile % schedule.splits
+        return k_tile // -(-k_tiles // schedule.splits)
+
+    dealt: dict[int, list[int]] = {}
+    for position, k in enumerate(ks):
+        dealt.setdefault(owner(position), []).append(k)
+
+    chains = []
+    for own in dealt.values():
+        short, first, last = len(own) % schedule.tile, [], []
+        if schedule.remainder == "first":
+            first, own = own[:short] + [length] * (-short % block), own[short:]
+        elif short:
+            own, last = own[:-short], own[-short:]
+        for _ in range(number % (schedule.stagger or 1)):
+            own = own[schedule.tile :] + own[: schedule.tile]
+        chains.append(first + own + last)
+    if schedule.join == "random":
+        drawn = np.random.default_rng([schedule.seed or 0, number]).permutation(len(chains))
+        chains = [chains[i] for i in drawn]
+    return (chains[::-1] if schedule.join == "reverse" else chains) or [[]]

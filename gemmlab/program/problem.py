@@ -64,6 +64,7 @@ class Window(NamedTuple):
     """Which rows and columns of the whole problem's output a problem computes."""
 
     whole: "Problem"
+    shape: tuple[int, int]  # the rows and columns of the whole output
     rows: np.ndarray
     columns: np.ndarray
 
@@ -180,12 +181,13 @@ class Problem:
 
     @property
     def place(self) -> Window:
-        return self.part_of or Window(self, *map(np.arange, self.matrices[1:]))
+        _, rows, columns = self.matrices
+        return self.part_of or Window(self, (rows, columns), np.arange(rows), np.arange(columns))
 
     def window(self, matrix: int, rows: Positions, columns: Positions) -> Self:
         """These rows and columns of one of its `matrices`."""
-        whole, all_rows, all_columns = self.place
-        window = Window(whole, all_rows[rows], all_columns[columns])
+        whole, shape, all_rows, all_columns = self.place
+        window = Window(whole, shape, all_rows[rows], all_columns[columns])
         *batch, height, width = product_shape(self.left, self.right)
         lines: tuple[Any, ...] = (rows,)
         if batch:

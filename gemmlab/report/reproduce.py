@@ -126,8 +126,13 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
 
 
 def _profile(argument: str, recorded: dict[str, Any], out: Path) -> str:
-    """A packaged profile's name, or a file made from the manifest's copy."""
-    if (own := registry.packaged_devices().get(argument)) and own.sha256 == recorded["sha256"]:
+    """A packaged profile's name, or a file made from the manifest's copy.
+
+    A packaged profile may have gained evidence, aliases, modes or orders since. If all that decides
+    the bits of its earlier calls is the same, it is still that profile.
+    """
+    own = registry.packaged_devices().get(argument)
+    if own and _arithmetic(own.profile.model_dump(mode="json")) == _arithmetic(recorded["content"]):
         return argument
     name = Path(argument).name if Path(argument).is_absolute() else f"{Path(argument).name}.yaml"
     file = out.expanduser() / ".cache" / "profiles" / name
@@ -135,6 +140,19 @@ def _profile(argument: str, recorded: dict[str, Any], out: Path) -> str:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(yaml.safe_dump(recorded["content"]), encoding="utf-8")
     return str(file)
+
+
+def _arithmetic(content: Any) -> Any:
+    """A profile's content without its labels, its names, and what a call has to ask for."""
+    if isinstance(content, list):
+        return [_arithmetic(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    left_out = ("evidence", "source", "aliases", "recorded_pairs", "order_sets", "orders")
+    kept = {key: value for key, value in content.items() if not key.endswith(left_out)}
+    if "modes" in kept:
+        kept["modes"] = [mode for mode in kept["modes"] if mode.get("default")]
+    return {key: _arithmetic(value) for key, value in kept.items()}
 
 
 def _short_names(paths: Collection[str]) -> dict[str, str]:

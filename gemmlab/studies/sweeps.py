@@ -26,9 +26,9 @@ from gemmlab.formats.off_thread import to_float32
 from gemmlab.formats.records import FLOAT32, get_format, storage_format
 from gemmlab.ops.gemm import matmul
 from gemmlab.ops.result import Result
-from gemmlab.ops.unused import in_effect
 from gemmlab.powers import powers_of
-from gemmlab.program.schedule import Schedule, split_positions
+from gemmlab.program.positions import split_positions
+from gemmlab.program.schedule import Schedule, in_effect
 from gemmlab.studies.grid import Row
 from gemmlab.studies.inputs import Layer, Pair, draw, input_name
 from gemmlab.studies.tabulate import Rows, combinations, tabulate

@@ -22,6 +22,7 @@ from gemmlab.formats.records import Format, get_format, storage_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.ops.gemm import mma
 from gemmlab.units.rules import RULES
+from gemmlab.validation.result_lines import replay_lines
 
 # The files do not say how FP8 was recorded. By profile and accumulator: these sets ran on
 # mma.sync, and these started from zero, whatever their c file holds.
@@ -36,21 +37,26 @@ def replay_captures(folder: str | os.PathLike[str]) -> pd.DataFrame:
     ----------
     folder : str or path
         It holds dot products recorded on GPUs, at any depth, in Khattak and Mikaitis's format:
-        files such as a_H100_fp16.txt.
+        files such as a_H100_fp16.txt. It may also hold .jsonl files of dot products or whole calls.
 
     Returns
     -------
     pandas.DataFrame
         For each set and accumulator: the counts of `results` and `matches`, and the
-        `first_mismatch`.
+        `first_mismatch`. `open_mismatches` counts those that are known and unexplained, and
+        `second_hand` marks values that were read in another project's account of a paper.
     """
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise InputError(f"cannot read captures from {root}: there is no such folder")
     sets = sorted({path.parent for path in root.rglob("[abcd]_*_*.txt")})
-    if not sets:
-        raise InputError(f"{root} holds no captures: expected files such as a_H100_fp16.txt")
-    return pd.DataFrame(row for path in sets for row in _replay_folder(path))
+    files = sorted(root.rglob("*.jsonl"))
+    if not sets and not files:
+        raise InputError(
+            f"{root} holds no captures: expected files such as a_H100_fp16.txt, or .jsonl files"
+        )
+    rows = [row for path in sets for row in _replay_folder(path)]
+    return pd.DataFrame(rows + [row for path in files for row in replay_lines(path)])
 
 
 def _replay_folder(folder: Path) -> Iterator[dict[str, object]]:
@@ -102,6 +108,8 @@ def _replay_folder(folder: Path) -> Iterator[dict[str, object]]:
             "results": len(a),
             "matches": len(a) - wrong.size,
             "first_mismatch": first,
+            "open_mismatches": 0,
+            "second_hand": False,
         }
 
 

@@ -46,7 +46,10 @@ def with_evidence(device: Device, path: str | os.PathLike[str]) -> Device:
         library = library.model_copy(update={"scaled_mm": scaled.model_copy(update=update)})
 
     units: list[UnitEntry] = []
+    contradicted = [formats for (formats, _), matches in verdicts.items() if not matches]
     for entry in device.profile.units:  # the first entry that fits is the one that was recorded
+        if any(name in formats for name in entry.formats for formats in contradicted):
+            entry = entry.model_copy(update={"recorded_pairs": ()})
         updates = {
             name: relabelled(verdicts.pop((name, entry.accumulator), None), entry.evidence)
             for name in entry.formats

@@ -66,7 +66,7 @@ def probe(device: Device | LiveDevice, name: str, formats: Sequence[str] | None 
         "name": device.library if isinstance(device, LiveDevice) else "probed"
     }
     for fmt in map(get_format, dict.fromkeys(chosen)):
-        for accumulator in [FLOAT64 if fmt == FLOAT64 else FLOAT32, *[FLOAT16] * (fmt == FLOAT16)]:
+        for accumulator in {FLOAT64: [FLOAT64], FLOAT16: [FLOAT32, FLOAT16]}.get(fmt, [FLOAT32]):
             multiply = partial(_multiply, device, fmt, accumulator)
             try:
                 if fmt == TF32:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from gemmlab.devices.known_orders import schedules
 from gemmlab.metrics.summary import rms
 from gemmlab.ops.gemm import addmm, matmul, mma
 
@@ -77,6 +78,10 @@ def _tf32_rounding(device: str) -> float:
     return (matmul([3.14], [1.0], device=device, dtype="tf32").values * 3.14).item()
 
 
+def _tf32_mode(mode: str, value: float, device: str) -> float:
+    return matmul([value], [1.0], device=device, mode=mode).values.item()
+
+
 def _subnormal(device: str) -> float:
     return matmul([2.0**-15], [1024], device=device, dtype="float16").values.item()
 
@@ -87,7 +92,8 @@ def _tf32_errors(large: bool, device: str) -> np.ndarray:
     generator = torch.Generator().manual_seed(8888 if large else 11)
     draw = partial(torch.randn if large else torch.rand, generator=generator, dtype=torch.float32)
     a, b = (draw(1024, 1024), draw(1024, 1024)) if large else (draw(64, 32), draw(32, 48))
-    result = matmul(a, b, device=device, dtype="tf32")
+    order = schedules(device, "tf32")["wide reads, 2 local splits"] if large else None
+    result = matmul(a, b, device=device, dtype="tf32", schedule=order)
     return (result.values.numpy() - result.reference.numpy().astype(np.float32)).astype(np.float64)
 
 
@@ -105,6 +111,7 @@ def _from_bits(word: int) -> float:
 
 _XIE = "arXiv:2511.10909"
 _TF32_ANALYSIS = "jeffdaily/tf32_analysis"
+_FITTED = f"{_TF32_ANALYSIS}; our order of summation was fitted"
 _SUMMATION_ORDER = 1e-12  # a root mean square in float64
 
 CASES = (
@@ -153,12 +160,20 @@ CASES = (
         (("MI300X", "mi300", 0.005401435013365584),), tolerance=_SUMMATION_ORDER,
     ),
     Case(
-        "TF32, large: max error", _TF32_ANALYSIS, partial(_tf32_max, True),
+        "TF32, large: max error", _FITTED, partial(_tf32_max, True),
         (("MI300X", "mi300", 0.15484619140625),),
     ),
     Case(
-        "TF32, large: rms error", _TF32_ANALYSIS, partial(_tf32_rms, True),
+        "TF32, large: rms error", _FITTED, partial(_tf32_rms, True),
         (("MI300X", "mi300", 0.024637423178344914),), tolerance=_SUMMATION_ORDER,
+    ),
+    Case(
+        "Triton truncates to TF32", "Triton issue 2654",
+        partial(_tf32_mode, "tf32_toward_zero", 2051), (("RTX 3090", "a100", 2050),),
+    ),
+    Case(
+        "TF32 ties away from zero", "PyTorch issue 53635",
+        partial(_tf32_mode, "tf32_ties_away", 1024.5), (("RTX 3080", "a100", 1025),),
     ),
     Case("Subnormal flush", "ONNX Runtime PR 13352", _subnormal, (("MI250", "mi250", 0.0),)),
 )  # fmt: skip

@@ -30,8 +30,8 @@ PathLike = str | os.PathLike[str]
 def verify_recording(path: PathLike, device: PathLike | Device) -> pd.DataFrame:
     """One row for each recorded case: whether the profile gives its bits, and under what schedule.
 
-    A case that one chain does not reproduce is tried with up to 64 splits and each reduction. Any
-    NaN equals any other.
+    A case that one chain does not reproduce is tried with up to 64 splits and each reduction, and
+    in the orders of `gl.schedules`. Any NaN equals any other.
 
     Parameters
     ----------
@@ -116,7 +116,7 @@ def _schedule_that_matches(case: Case, device: Device) -> str:
     a, b, options = arguments(case)
     problem = Computation.of(a, b, case.operator, options).problem(device)
     family, window = Family(device, problem), problem.window(0, *corner)
-    for schedule in possible_schedules(problem, _SPLITS):
+    for schedule in possible_schedules(problem, [device], _SPLITS):
         found = family.output(window, schedule)
         if found is not None and same_values(found, wanted).all():
             values = dispatch.run(replace(problem, schedule=schedule), device).values

@@ -85,7 +85,7 @@ def test_a_blocks_bound_holds_and_is_approached_by_terms_just_under_a_cut(device
         error = result - np.maximum(c, first) - np.minimum(c, first) - others
         worst = max(worst, np.abs(error / (c + first + others))[np.isfinite(result)].max())
     # Rule C's bound charges both halves in full, though only one can hold the largest product.
-    share = 0.4 if unit.rule.name == "align_floor_halves" else 0.6
+    share = 0.4 if unit.rule.name in ("align_floor_halves", "align_floor_groups") else 0.6
     assert share * unit.rule.block_error(unit) < worst <= unit.rule.block_error(unit)
 
 

@@ -9,7 +9,7 @@ from support import GPUS
 def test_the_table_lists_every_profile():
     table = gl.devices()
     assert set(table.profile) >= {*GPUS, "ieee"}
-    assert "matches hardware" not in table.set_index("profile").evidence["mi300"]
+    assert "matches hardware" not in table.set_index("profile").evidence["mi250"]
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,11 @@ def test_kunlun_keeps_bfloat16_and_can_compute_float32_in_float16():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device": "h100", "mode": "alternate"}, gl.InputError, "Choose from native$"),
+        (
+            {"device": "h100", "mode": "alternate"},
+            gl.InputError,
+            "Choose from native, tf32_toward_zero, tf32_ties_away$",
+        ),
         ({"device": "mi250", "mode": "alternate"}, gl.RefusedError, "does not take float32"),
         ({"device": "kunlun", "schedule": "sliced"}, gl.NotModelledError, "one exact sum"),
         ({"device": "kunlun", "b": [np.inf]}, gl.NotModelledError, "no float32 scale"),

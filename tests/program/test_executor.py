@@ -76,7 +76,7 @@ def test_a_window_on_the_plain_engine_is_that_part_of_the_whole(call):
     problem, rows, columns = result._exact.problem, np.array([4, 1]), np.array([9, 0, 3])
     last = problem.matrices[0] - 1
     window = problem.window(last, np.arange(1, 6), slice(None)).window(0, rows - 1, columns)
-    assert [list(x) for x in window.place[1:]] == [list(rows), list(columns)]
+    assert [list(x) for x in window.place[2:]] == [list(rows), list(columns)]
     expected = result.values.reshape(problem.matrices)[last][rows][:, columns]
     assert_same_bits(Emulated(result.device, plain_engine).run(window).values, expected)
 

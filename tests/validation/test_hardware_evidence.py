@@ -1,7 +1,10 @@
+import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import gemmlab as gl
 from gemmlab.cli import main
@@ -17,17 +20,72 @@ def test_every_recorded_result_matches(captures):
     assert table.matches.tolist() == table.results.tolist()
 
 
-def test_a_unit_is_labelled_matches_hardware_exactly_when_a_capture_covers_it(captures):
-    table = replay_captures(captures)
+def test_every_recording_matches_but_for_one_second_hand_value(recordings, capsys):
+    table = replay_captures(recordings).groupby("gpu")[["results", "matches"]].sum()
+    least = {"mi300x": 111, "rdna3": 290, "rdna4": 472, "zen5": 1800, "rtx4060-calls": 240}
+    for name, count in least.items():
+        assert table.matches[name] == table.results[name] >= count
+    assert table.matches["cdna-paper"] == table.results["cdna-paper"] - 1
+    assert main(["validate", str(recordings)]) == 0
+    assert "1 is an open mismatch" in capsys.readouterr().out
+
+
+def test_a_unit_is_labelled_matches_hardware_exactly_when_a_recording_covers_it(
+    captures, recordings
+):
+    table = pd.concat(map(replay_captures, (captures, recordings))).query("not second_hand")
     recorded = set(zip(table.profile, table.format, table.accumulator, table.rule, strict=True))
     claimed = {
-        (name, fmt, entry.accumulator, RULES[entry.rule].letter)
+        (name.removesuffix("-rocm6.0"), fmt, entry.accumulator, RULES[entry.rule].letter)
         for name, device in packaged_devices().items()
         for entry in device.profile.units
-        for fmt in entry.formats
-        if entry.evidence == "matches hardware"
+        for fmt in [
+            *(entry.formats if entry.evidence == "matches hardware" else ()),
+            *map(" times ".join, entry.recorded_pairs),
+        ]
     }
     assert claimed == recorded
+
+
+@pytest.mark.parametrize(
+    ("device", "formats", "unit", "epilogue"),
+    [
+        ("rdna4", ("e4m3", "e5m2"), "matches hardware", "assumed"),
+        ("rdna4", ("e5m2", "e4m3"), "published model", "assumed"),
+        ("rdna4", ("e4m3", "e4m3"), "published model", "assumed"),
+        ("mi300", ("e5m2fnuz", "e4m3fnuz"), "matches hardware", "assumed"),
+        ("l40s", ("e5m2", "e4m3"), "matches hardware", "matches hardware"),
+        ("h100", ("e5m2", "e4m3"), "published model", "published model"),
+    ],
+)
+def test_a_scaled_product_claims_only_what_was_recorded(device, formats, unit, epilogue):
+    ones = np.ones((16, 16))
+    plan = gl.scaled_mm(ones, ones, device=device, dtype=formats, out_dtype="fp32").plan
+    labels = [plan[stage]["evidence"] for stage in ("unit", "schedule", "epilogue")]
+    assert labels == [unit, "assumed", epilogue]
+
+
+LINE = {"device": "rdna3", "a_format": "float16", "b_format": "float16", "c": "bf800000"}
+LINE |= {"a": "40400000 41000000", "b": "41000000 40800000", "d": "425c0001"}  # -1 + 3·8 + 8·4
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({}, 0, "1 of 1 results match"),
+        ({"d": "425c0000"}, 1, "line 1: recorded 0x425c0000, emulated 0x425c0001"),
+        ({"a": "40400001 41000000"}, 2, "line 1: a value is not a float16 number"),
+        ({"a": "40400000"}, 2, "line 1: cannot multiply"),
+        ({"c": "1"}, 2, "line 1: c"),
+        ({"device": "rdna9"}, 2, "line 1: unknown device"),
+    ],
+)
+def test_a_line_of_results_is_replayed_or_its_fault_is_named(
+    tmp_path, capsys, change, status, message
+):
+    (tmp_path / "mine.jsonl").write_text(json.dumps(LINE | change) + "\r\n")
+    assert main(["validate", str(tmp_path)]) == status
+    assert message in "".join(capsys.readouterr())
 
 
 def test_the_captures_tell_one_gpu_from_another(captures, tmp_path):
@@ -36,17 +94,14 @@ def test_the_captures_tell_one_gpu_from_another(captures, tmp_path):
     assert replay_captures(tmp_path).matches[0] < 0.9 * replay_captures(tmp_path).results[0]
 
 
-def test_published_values_are_reproduced_but_for_two_open_mismatches():
+def test_published_values_are_reproduced_but_for_one_open_mismatch():
     table = public_cases()
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        table = table[~table.case.str.contains("large")]  # torch.randn draws other numbers there
     mismatches = table[table.verdict != "reproduced"]
-    assert mismatches[["case", "gpu", "verdict"]].values.tolist() == [
-        ["A long dot product", "MI250X", "open mismatch"],
-        ["TF32, large: max error", "MI300X", "open mismatch"],
-        ["TF32, large: rms error", "MI300X", "open mismatch"],
+    assert mismatches[["case", "gpu", "emulated", "verdict"]].values.tolist() == [
+        ["A long dot product", "MI250X", 255.875, "open mismatch"]
     ]
-    assert mismatches.emulated.tolist() == pytest.approx(
-        [255.875, 0.1547698974609375, 0.024637404696153633], rel=1e-6
-    )
 
 
 @pytest.fixture

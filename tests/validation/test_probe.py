@@ -37,7 +37,7 @@ def as_device(found):
     )
 
 
-@pytest.mark.parametrize("name", [*GPUS, "adreno"])
+@pytest.mark.parametrize("name", [*GPUS, "adreno", "rdna3", "rdna4", "zen5"])
 def test_every_packaged_gpu_is_recovered(name):
     true = gl.device(name)
     found = probe(true, "found")

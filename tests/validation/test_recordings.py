@@ -124,7 +124,11 @@ def test_verify_finds_the_schedule_or_the_first_difference(mi300, tmp_path):
 def test_evidence_rises_for_just_what_matched(mi300, tmp_path):
     changed = with_output(mi300, "bfloat16", "ties, into float32", one_bit_off)
     file = saved(changed, tmp_path, lambda c: (c.format, c.name) != ("float32", "wide"))
-    (device,) = gl.notebook.targets("mi300", recording=file)
+    packaged = gl.device("mi300")
+    unrecorded = {"evidence": "published model", "recorded_pairs": ()}
+    units = tuple(entry.model_copy(update=unrecorded) for entry in packaged.profile.units)
+    device = replace(packaged, profile=packaged.profile.model_copy(update={"units": units}))
+    (device,) = gl.notebook.targets(device, recording=file)
 
     def labels(dtype):
         plan = gl.matmul([1.0], [1.0], dtype=dtype, device=device).plan
@@ -137,6 +141,16 @@ def test_evidence_rises_for_just_what_matched(mi300, tmp_path):
     scaled = gl.scaled_mm(np.ones((16, 16)), np.ones((16, 16)), dtype="e4m3fnuz", device=device)
     assert scaled.plan["epilogue"]["evidence"] == "matches hardware"
     assert "r.npz, on A stand-in MI300X" in scaled.plan["unit"]["source"]
+
+
+def test_a_recording_that_contradicts_a_mixed_pair_takes_its_label_away(mi300, tmp_path):
+    pair = next(case.format for case in mi300.cases if case.format.count("float8") == 2)
+    file = saved(
+        with_output(mi300, pair, "ties", one_bit_off), tmp_path, lambda c: c.format == pair
+    )
+    (device,) = gl.notebook.targets("mi300", recording=file)
+    result = gl.matmul([1.0], [1.0], dtype=("e5m2fnuz", "e4m3fnuz"), device=device)
+    assert result.plan["unit"]["evidence"] == "published model"
 
 
 @pytest.mark.parametrize(

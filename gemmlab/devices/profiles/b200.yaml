@@ -105,10 +105,24 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [nvjet, cutlass]
   float16_accumulation: true
   tf32_conversion: nearest_even
   tf32_evidence: published model
   tf32_source: the cuBLAS manual
+  modes:
+    - name: tf32_toward_zero
+      formats: [float32, tf32]
+      to: tf32
+      rounding: toward_zero
+      evidence: published model
+      source: Triton's kernels, which pass float32 words to the unit
+    - name: tf32_ties_away
+      formats: [float32, tf32]
+      to: tf32
+      rounding: nearest_away
+      evidence: published model
+      source: cuBLAS on an RTX 3080 and 3090 with torch 1.8 and 1.10, in PyTorch issue 53635
   scaled_mm:
     biases:
       bfloat16: [bfloat16]

@@ -2,7 +2,7 @@ format_version: 1
 name: h100
 title: NVIDIA H100
 architecture: Hopper
-aliases: [Hopper, H200, H800, GH200, H100 PCIe, H100 SXM, sm_90]
+aliases: [Hopper, H200, H800, GH200, H100 PCIe, H100 SXM, H20, H100 NVL, sm_90]
 
 units:
   - formats: [float16, bfloat16]
@@ -79,10 +79,24 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [nvjet, cutlass]
   float16_accumulation: true
   tf32_conversion: nearest_even
   tf32_evidence: published model
   tf32_source: the cuBLAS manual
+  modes:
+    - name: tf32_toward_zero
+      formats: [float32, tf32]
+      to: tf32
+      rounding: toward_zero
+      evidence: published model
+      source: Triton's kernels, which pass float32 words to the unit
+    - name: tf32_ties_away
+      formats: [float32, tf32]
+      to: tf32
+      rounding: nearest_away
+      evidence: published model
+      source: cuBLAS on an RTX 3080 and 3090 with torch 1.8 and 1.10, in PyTorch issue 53635
   scaled_mm:
     promote_every: 128
     epilogue_evidence: published model

@@ -2,7 +2,8 @@ format_version: 1
 name: l40s
 title: NVIDIA L40S
 architecture: Ada Lovelace
-aliases: [Ada, Ada Lovelace, L4, L40, RTX 4060, RTX 4070, RTX 4080, RTX 4090, RTX 6000 Ada, sm_89]
+aliases: [Ada, Ada Lovelace, L4, L40, RTX 4060, RTX 4070, RTX 4080, RTX 4090, RTX 6000 Ada, L20,
+          RTX 4050, RTX 2000 Ada, RTX 4000 Ada, RTX 4500 Ada, RTX 5000 Ada, RTX 5880 Ada, sm_89]
 
 units:
   - formats: [float16, bfloat16]
@@ -38,7 +39,8 @@ units:
     result_bits: 13
     floor_exponent: -132
     evidence: matches hardware
-    source: recorded on Ada by Khattak and Mikaitis, arXiv:2512.07004
+    source: recorded on Ada by Khattak and Mikaitis, arXiv:2512.07004, and in mixed pairs for mmaemu
+    recorded_pairs: [[float8_e4m3fn, float8_e5m2], [float8_e5m2, float8_e4m3fn]]
   - formats: [float8_e4m3fn, float8_e5m2]
     accumulator: float16
     instructions: [mma.sync]
@@ -62,15 +64,29 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [cutlass, ada-fp8]
   float16_accumulation: true
   dequant_kernel: PyTorch's _mixed_dtypes_linear, for symmetric weights with one scale a channel
   tf32_conversion: nearest_even
   tf32_evidence: published model
   tf32_source: the cuBLAS manual
+  modes:
+    - name: tf32_toward_zero
+      formats: [float32, tf32]
+      to: tf32
+      rounding: toward_zero
+      evidence: published model
+      source: Triton's kernels, which pass float32 words to the unit
+    - name: tf32_ties_away
+      formats: [float32, tf32]
+      to: tf32
+      rounding: nearest_away
+      evidence: published model
+      source: cuBLAS on an RTX 3080 and 3090 with torch 1.8 and 1.10, in PyTorch issue 53635
   scaled_mm:
     promote_every: 128
-    epilogue_evidence: published model
-    epilogue_source: mmaemu 0.1.0, from its recordings on an RTX 4060
+    epilogue_evidence: matches hardware
+    epilogue_source: whole calls recorded on an RTX 4060 by Xun Ding, for mmaemu 0.1.0
     biases:
       bfloat16: [bfloat16]
       float16: [float16]

@@ -31,3 +31,4 @@ units:
 
 library:
   name: rocBLAS
+  order_sets: [tensile]

@@ -31,6 +31,7 @@ units:
 
 library:
   name: rocBLAS
+  order_sets: [tensile]
   modes:
     - name: alternate
       formats: [float16]

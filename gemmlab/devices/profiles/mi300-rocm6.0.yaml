@@ -11,22 +11,23 @@ units:
     rule: align_floor
     block: 8
     alignment_bits: 24
-    evidence: published model
-    source: Xie et al., arXiv:2511.10909
+    evidence: matches hardware
+    source: recorded on MI300X by AMD, for rocjitsu
   - formats: [tf32]
     instructions: [mfma]
     rule: align_floor
     block: 4
     alignment_bits: 24
-    evidence: published model
-    source: Xie et al., arXiv:2511.10909
+    evidence: matches hardware
+    source: recorded on MI300X by AMD, for rocjitsu
   - formats: [float8_e4m3fnuz, float8_e5m2fnuz]
     instructions: [mfma]
     rule: align_floor_halves
     block: 16
     alignment_bits: 24
-    evidence: published model
-    source: Xie et al., arXiv:2511.10909
+    evidence: matches hardware
+    source: recorded on MI300X by AMD, for rocjitsu
+    recorded_pairs: [[float8_e4m3fnuz, float8_e5m2fnuz], [float8_e5m2fnuz, float8_e4m3fnuz]]
   - formats: [float32]
     instructions: [fma]
     rule: fma
@@ -41,6 +42,7 @@ units:
 
 library:
   name: rocBLAS and hipBLASLt of ROCm 6.0
+  order_sets: [tensile, tensile-gfx942]
   tf32_conversion: toward_zero
   tf32_evidence: published model
   tf32_source: the xf32 type of rocBLAS

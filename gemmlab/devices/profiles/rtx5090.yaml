@@ -2,7 +2,8 @@ format_version: 1
 name: rtx5090
 title: NVIDIA GeForce RTX 5090
 architecture: RTX Blackwell
-aliases: [RTX Blackwell, RTX 5070, RTX 5070 Ti, RTX 5080, RTX PRO 6000, sm_120]
+aliases: [RTX Blackwell, RTX 5070, RTX 5070 Ti, RTX 5080, RTX PRO 6000, RTX 5050, RTX 5060,
+          RTX PRO 4000, RTX PRO 4500, RTX PRO 5000, sm_120]
 
 units:
   - formats: [float16, bfloat16]
@@ -88,10 +89,24 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [cutlass]
   float16_accumulation: true
   tf32_conversion: nearest_even
   tf32_evidence: published model
   tf32_source: the cuBLAS manual
+  modes:
+    - name: tf32_toward_zero
+      formats: [float32, tf32]
+      to: tf32
+      rounding: toward_zero
+      evidence: published model
+      source: Triton's kernels, which pass float32 words to the unit
+    - name: tf32_ties_away
+      formats: [float32, tf32]
+      to: tf32
+      rounding: nearest_away
+      evidence: published model
+      source: cuBLAS on an RTX 3080 and 3090 with torch 1.8 and 1.10, in PyTorch issue 53635
   scaled_mm:
     biases:
       bfloat16: [bfloat16]

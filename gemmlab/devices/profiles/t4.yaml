@@ -2,7 +2,8 @@ format_version: 1
 name: t4
 title: NVIDIA T4
 architecture: Turing
-aliases: [Turing, RTX 2080, RTX 2080 Ti, sm_75]
+aliases: [Turing, RTX 2080, RTX 2080 Ti, T4G, RTX 2060, RTX 2070, TITAN RTX, Quadro RTX 4000,
+          Quadro RTX 5000, Quadro RTX 6000, Quadro RTX 8000, sm_75]
 
 units:
   - formats: [float16]
@@ -36,4 +37,5 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [cutlass]
   float16_accumulation: true

@@ -2,7 +2,7 @@ format_version: 1
 name: v100
 title: NVIDIA V100
 architecture: Volta
-aliases: [Volta, V100S, sm_70]
+aliases: [Volta, V100S, TITAN V, Quadro GV100, sm_70]
 
 units:
   - formats: [float16]
@@ -36,4 +36,5 @@ units:
 
 library:
   name: cuBLAS
+  order_sets: [cutlass]
   float16_accumulation: true

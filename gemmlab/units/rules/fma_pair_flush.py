@@ -1,0 +1,58 @@
+"""Rule Z, of x86's VDPBF16PS: two fused multiply-adds that flush subnormals, the odd k first."""
+
+import math
+from fractions import Fraction
+
+from gemmlab.formats.records import BFLOAT16, FLOAT32
+from gemmlab.units import words
+from gemmlab.units.exact import Product, compound, fma
+from gemmlab.units.lanes import F64, Block, Lanes, where
+from gemmlab.units.rule import Description, Parameters, Reading, Rule, VectorForms
+from gemmlab.units.unit import Unit
+
+_LEAST_NORMAL = 2.0**FLOAT32.min_exponent
+_ROUNDS_TO_NORMAL = _LEAST_NORMAL * (1 - 2.0**-25)  # at 24 bits, with no limit on the exponent
+
+
+def _exact(unit: Unit, products: list[Product], c: float) -> float:
+    c = math.copysign(0.0, c) if abs(c) < _LEAST_NORMAL else c
+    for p in reversed(products):
+        rounded = fma(p.a, p.b, c, FLOAT32)
+        is_tiny = math.isfinite(rounded) and abs(p.exact + Fraction(c)) < _ROUNDS_TO_NORMAL
+        c = math.copysign(0.0, rounded) if is_tiny else rounded
+    return c
+
+
+def _emit(unit: Unit, block: Block, narrow: bool) -> Lanes:
+    """No sum is subnormal in the narrow range. Outside it, float64 tells which ones are: a product
+    of 16 bits cannot bring a sum within float64's last place of the threshold, yet not onto it."""
+    c = block.accumulator()
+    if not narrow:
+        c = where(abs(c) < _LEAST_NORMAL, c.like(0).with_sign_of(c), c)
+    for a, b in map(block.factors, (1, 0)):
+        rounded = a.fma(b, c)
+        if not narrow:
+            is_tiny = abs(a.to(F64) * b.to(F64) + c.to(F64)) < _ROUNDS_TO_NORMAL
+            rounded = where(is_tiny, c.like(0).with_sign_of(rounded), rounded)
+        c = rounded
+    return c
+
+
+RULE = Rule(
+    name="fma_pair_flush",
+    letter="Z",
+    hardware="matrix unit",
+    parameters=Parameters(block=(2,)),
+    takes=lambda unit, fmt: fmt == BFLOAT16,
+    reading=lambda fmt: Reading("signed zero"),
+    exact=_exact,
+    fast=VectorForms(_emit, lambda unit, formats: words.RANGE),
+    block_error=lambda unit: compound([FLOAT32.unit_roundoff] * 2),
+    probe_blocks=lambda ends: (2,),
+    description=Description(
+        "One float32 fused multiply-add takes $p_1$ into $c$, and then another takes $p_0$. In "
+        "each, a subnormal operand or $c$ is a zero of its sign. The exact result is rounded to 24 "
+        "bits, to nearest even, and becomes a zero of its sign if it is then below $2^{-126}$.",
+        lambda unit: ([], ["add the odd one,\nround, flush", "add the even one,\nround, flush"]),
+    ),
+)

@@ -1,0 +1,3 @@
+# The report for rdna3. Any key of defaults.yaml can be set here.
+format_version: 1
+title: The accuracy of matrix multiplication on AMD's RDNA3 Radeons

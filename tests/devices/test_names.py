@@ -1,0 +1,67 @@
+"""Names as nvidia-smi, rocm-smi and torch print them."""
+
+import pytest
+
+import gemmlab as gl
+from gemmlab.devices.names import chip_key
+from gemmlab.devices.registry import packaged_devices
+
+NAMES = {
+    "v100": "Tesla V100-SXM2-16GB; Tesla V100S-PCIE-32GB; NVIDIA TITAN V",
+    "t4": "Tesla T4; NVIDIA GeForce RTX 2070 SUPER; Quadro RTX 6000",
+    "a100": "NVIDIA A100-SXM4-80GB; NVIDIA A100 80GB PCIe; NVIDIA A100-PCIE-40GB MIG 1g.5gb; "
+    "NVIDIA A10G; RTX 3080; NVIDIA GeForce RTX 3080 Ti Laptop GPU; NVIDIA RTX A4000; rtx3090ti",
+    "l40s": "NVIDIA L40S; NVIDIA GeForce RTX 4070 Ti SUPER; RTX 4070 Ti; 4070 Ti; "
+    "NVIDIA RTX 6000 Ada Generation; NVIDIA GeForce RTX 4090 D",
+    "h100": "NVIDIA H100 80GB HBM3; NVIDIA H100 NVL; NVIDIA H100 PCIe; NVIDIA H20; NVIDIA H20-3e; "
+    "NVIDIA GH200 480GB; NVIDIA GH200 144G HBM3e; NVIDIA H200 NVL; sm_90a; h100sxm",
+    "b200": "NVIDIA B200; Blackwell; sm_100a",
+    "rtx5090": "NVIDIA GeForce RTX 5060 Ti; RTX Blackwell; "
+    "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition",
+    "mi100": "Arcturus GL-XL [Instinct MI100]",
+    "mi250": "AMD Instinct MI250X/MI250; AMD Instinct MI250X / MI250; gfx90a:sramecc+:xnack-; "
+    "Aldebaran/MI200 [Instinct MI210]; AMD INSTINCT MI250 (MCM) OAM AC MBA",
+    "mi300": "AMD Instinct MI300X OAM; AMD Instinct MI300X VF; AMD Instinct MI308X; "
+    "Aqua Vanjaram [Instinct MI300X]; AMD Instinct MI300A Accelerator",
+    "mi300-rocm6.0": "MI300X-ROCm6.0",
+    "rdna3": "Radeon RX 7900 XTX; AMD Radeon RX 7900 GRE; Navi 31 [Radeon RX 7900 XT/7900 XTX]; "
+    "AMD Radeon PRO W7900 Dual Slot; gfx1100; RDNA 3; rx7900xtx",
+    "rdna4": "AMD Radeon RX 9070 XT; AMD Radeon AI PRO R9700; gfx1201",
+    "zen5": "Zen 5",
+}
+
+
+@pytest.mark.parametrize("profile", NAMES)
+def test_a_cards_name_finds_its_architecture(profile):
+    for name in NAMES[profile].split("; "):
+        assert gl.device(name).name == profile, name
+
+
+def test_no_two_profiles_claim_one_name():
+    owners = {}
+    for profile, device in packaged_devices().items():
+        for alias in (profile, *device.profile.aliases):
+            assert owners.setdefault(chip_key(alias), profile) == profile, alias
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("AMD Instinct MI355X", "mi300"),
+        ("gfx950", "mi300"),
+        ("NVIDIA B300 SXM6 AC", "b200"),
+        ("AMD Radeon 8060S Graphics", "rdna3"),
+        ("AMD Radeon RX 6900 XT", "ieee"),
+        ("NVIDIA GeForce GTX 1660 Ti", "ieee"),
+        ("Tesla P100-PCIE-16GB", "ieee"),
+    ],
+)
+def test_an_architecture_without_evidence_is_not_guessed(name, nearest):
+    with pytest.raises(gl.InputError, match=f"no evidence.*nearest profile is {nearest},"):
+        gl.device(name)
+
+
+@pytest.mark.parametrize("name", ["RTX 6000", "AMD Radeon Graphics", "A1000", "", "NVIDIA"])
+def test_an_ambiguous_name_is_unknown(name):
+    with pytest.raises(gl.InputError, match="unknown device"):
+        gl.device(name)
