@@ -33,8 +33,9 @@ def run_by_tile(loop: MainLoop) -> np.ndarray:
         for rows, columns in tiles[first:last]:
             scales = factors.scales
             scales = scales and BlockScales(scales.a[rows], scales.b[:, columns], scales.block)
-            lines = left[..., _as_slice(rows), :], factors.right[..., _as_slice(columns)]
-            index = (..., rows[:, None], columns)
+            down, across = _as_slice(rows), _as_slice(columns)
+            lines = left[..., down, :], factors.right[..., across]
+            index = (..., down if isinstance(across, slice) else rows[:, None], across)
             own = replace(
                 loop,
                 factors=factors._replace(left=lines[0], right=lines[1], scales=scales),
