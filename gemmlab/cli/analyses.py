@@ -9,7 +9,7 @@ from typing import Any
 
 import gemmlab
 from gemmlab.cli.flags import Command, assignments, files, items, one_device, whole_numbers
-from gemmlab.errors import InputError, first_line
+from gemmlab.errors import InputError, first_line, plain_name
 
 _EXTRAS = {
     "bias": ("bias",),
@@ -81,10 +81,11 @@ def _add_devices(add: Any) -> None:
     add("--live", metavar="DEVICE[,DEVICE]", help="torch devices, such as cuda:0")
 
 
-def _schedule_field(text: str) -> object:
-    """A word, a number, or numbers with colons between them or after them."""
-    if re.fullmatch(r"(\d+:)+\d*", text):
-        return [int(number) for number in text.split(":") if number]
+def _schedule_field(name: str, text: str) -> object:
+    """A word, a number, or a list such as 768:2048 or 128x256. One cut is a list too."""
+    is_list = re.fullmatch(r"(\d+[:x×])+\d*", text)
+    if is_list or (plain_name(name) == "cuts" and text.isdecimal()):
+        return [int(number) for number in re.findall(r"\d+", text)]
     return int(text) if text.isdecimal() else text
 
 
@@ -147,8 +148,8 @@ def _computation(
 
     options = {key: getattr(arguments, key) for key in (*_OPTIONS, "schedule")}
     if "=" in (arguments.schedule or ""):
-        fields = assignments(arguments.schedule, "--schedule", "splits=4,tile=128")
-        options["schedule"] = {name: _schedule_field(text) for name, text in fields.items()}
+        fields = assignments(arguments.schedule, "--schedule", "splits=4,tile=128 or cuts=64:192")
+        options["schedule"] = {name: _schedule_field(name, text) for name, text in fields.items()}
     if bool(arguments.checkpoint) != bool(arguments.layer):
         raise InputError("--checkpoint and --layer go together")
     if not arguments.files:

@@ -18,7 +18,7 @@ def add_commands(command: Command) -> None:
     add("--json", action="store_true", help="print JSON, not a table")
 
     add = command("validate", _validate, "replay GPU recordings, and count the results that match")
-    add("folder", metavar="DIR", help="a folder of captures, or of .jsonl recordings")
+    add("folder", metavar="DIR", help="a folder of captures or recordings, or a .jsonl file")
     add("more", nargs="*", default=[], metavar="DIR", help="more such folders")
 
 
@@ -26,7 +26,7 @@ def _devices(arguments: argparse.Namespace) -> int:
     from gemmlab.devices.known_orders import known_orders
     from gemmlab.devices.registry import device, devices
 
-    if arguments.name:
+    if arguments.name is not None:
         known = device(arguments.name)
         print(f"{known.name}: {known.title}. Its libraries' known orders:")
         for order in known_orders(known):

@@ -6,7 +6,21 @@ import re
 _NOT_THE_CHIP = re.compile(
     r"nvidia|amd|ati|geforce|tesla|instinct|radeon|\d+gb?|\d+g\.\d+gb|sxm\d*|pcie|hbm\w*|nvl|3e|pg\d+"
     r"|oam|vf|hf|mig|laptop|gpu|mobile|max|q|d|generation|blackwell|workstation|server|edition|dual"
-    r"|ac|slot|sff|graphics|accelerator|ti|super|xtx|xt|gre"
+    r"|ac|slot|sff|graphics|accelerator|ti|super|xtx|xt|gre|with|design|grid|processor|\d+core"
+)
+
+# What a driver prints around the name: `nvidia-smi -L`'s index, trade marks, a virtual GPU's
+# size as in A10-24Q, and a target's features as in gfx942:sramecc+:xnack-.
+_AROUND_THE_NAME = re.compile(r"^gpu \d+:|\((tm|r)\)|[™®]|-\d+[qc]$|(:(sramecc|xnack)[+-])+$")
+# The other cards of one chip, as in MI250X/MI250 and RX 7900 XT/7900 XTX; or any remark.
+_AFTER_THE_NAME = re.compile(r"/\s*(mi2|\d{4}).*|\(.*")
+
+# Model numbers that stand for an alias: a pattern, and the alias.
+_SHORT_FOR = (
+    (r"([2-5]0[5-9]0)(ti|super)*", r"rtx\1"),
+    (r"(?:rx)?(7[6-9]00|90[67]0)[ms]?(xtx|xt|gre)?", r"rx\1"),
+    (r"ryzen[579]9\d00x?(3d)?|ryzen99950x(3d)?", "ryzen9000"),
+    (r"epyc9\d\d5[fp]?", "epyc9005"),
 )
 
 # What no profile models: a pattern of the name, the architecture, and the nearest profile.
@@ -21,23 +35,28 @@ _WITHOUT_EVIDENCE = (
         "RDNA1 or RDNA2, without matrix units",
         "ieee",
     ),
-    (r"gfx90[06]|mi[256][05]|vega.*", "Vega, without matrix units", "ieee"),
-    (r"p100|p40?|gtx\d+|sm[356]\d|pascal", "an NVIDIA GPU without tensor cores", "ieee"),
-    (r"zen4|znver4", "Zen 4", "zen5"),
+    (r"gfx90[06]|mi[256][05]|vega.*|vii", "Vega, without matrix units", "ieee"),
+    (
+        r"p100|p40?|k[248]0|m[146]0|quadro[kmp]\d+|titanxp?|t1000|t[46]00|gtx\d+|sm[356]\d|pascal",
+        "an NVIDIA GPU without tensor cores",
+        "ieee",
+    ),
+    (r"zen4|znver4|epyc9\d\d4[fpx]?|ryzen[579]7\d\d0x(3d)?", "Zen 4", "zen5"),
     (r"(intel)?xeon.*|amx|sapphirerapids", "Intel's x86", "zen5"),
 )
 
 
 def chip_key(name: str) -> str:
     """The same text for all the names of one chip, such as "NVIDIA A100-SXM4-80GB" and "a100"."""
-    text = name.lower()
+    text = _AROUND_THE_NAME.sub(" ", name.lower().strip())
     if bracketed := re.search(r"\[([^]]*)\]\s*$", text):  # rocm-smi: Navi 31 [Radeon RX 7900 XT]
         text = bracketed[1]
-    text = re.split(r"[/:(]", text)[0]  # MI250X/MI250, gfx942:sramecc+:xnack-
+    text = _AFTER_THE_NAME.sub("", text).replace("-core", "core")
     words = re.split(r"[\s_-]+", text.strip())
     kept = "".join(word for word in words if not _NOT_THE_CHIP.fullmatch(word)) or "".join(words)
-    if re.fullmatch(r"[2-5]0[5-9]0(ti|super)*", kept):  # people leave out the RTX
-        kept = f"rtx{kept}"
+    for pattern, alias in _SHORT_FOR:
+        if found := re.fullmatch(pattern, kept):
+            kept = found.expand(alias)
     # The same words without their spaces, and the suffix of a compiler's target such as sm_90a.
     kept = re.sub(r"^(nvidia|amd)?(geforce|tesla|instinct|radeon)?", "", kept)
     return re.sub(

@@ -1,5 +1,7 @@
 """State the rules of a device's matrix units, fully enough for a reader to implement them."""
 
+import re
+
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
 from gemmlab.notebook.outputs import figure, text
@@ -9,14 +11,20 @@ from gemmlab.plots.block import block_diagram
 _TERMS = (
     "An output is a chain. $K$ is cut into blocks of $L$ positions, the last one padded with "
     "zeros, and each block in turn replaces the accumulator $c$, which starts at zero. A product "
-    "$p_i = a_i b_i$ is exact, and a TF32 operand loses its low 13 bits on entering the unit."
+    "$p_i = a_i b_i$ is exact."
 )
-_ALIGNING_TERMS = (
-    r"Let $e(x) = \lfloor \log_2 \left|x\right| \rfloor$, but at least the least normal exponent "
-    r"of $x$'s format, and let $e(p_i) = e(a_i) + e(b_i)$: products are not renormalised. "
-    r"$\mathrm{chop}(x, n)$ rounds $x$ toward zero to a multiple of $2^n$, and "
-    r"$\mathrm{down}(x, n)$ toward $-\infty$. $F$ is the unit's number of alignment bits."
-)
+_TF32 = "A TF32 operand loses its low 13 bits on entering the unit."
+# A pattern that finds a symbol in the rules' text, and its definition.
+_SYMBOLS = {
+    r"\be\(|\$e\$|exponent": (
+        r"Let $e(x) = \lfloor \log_2 \left|x\right| \rfloor$, but at least the least normal "
+        r"exponent of $x$'s format, and let $e(p_i) = e(a_i) + e(b_i)$: products are not "
+        "renormalised."
+    ),
+    r"\{chop\}": r"$\mathrm{chop}(x, n)$ rounds $x$ toward zero to a multiple of $2^n$.",
+    r"\{down\}": r"$\mathrm{down}(x, n)$ rounds $x$ toward $-\infty$ to a multiple of $2^n$.",
+    r"\bF\b": "$F$ is the unit's number of alignment bits.",
+}
 
 
 def describe_units(device: str | Device) -> None:
@@ -30,8 +38,10 @@ def describe_units(device: str | Device) -> None:
     entries = registry.device(device).profile.units
     used = {entry.unit.rule for entry in entries}
     used |= {base for rule in used if (base := rule.description.builds_on)}
-    aligns = any(entry.alignment_bits for entry in entries)
-    paragraphs = [f"{_TERMS} {_ALIGNING_TERMS}" if aligns else _TERMS]
+    stated = " ".join(rule.description.text for rule in used)
+    terms = [_TERMS, _TF32] if any("tf32" in entry.formats for entry in entries) else [_TERMS]
+    terms += [meaning for symbol, meaning in _SYMBOLS.items() if re.search(symbol, stated)]
+    paragraphs = [" ".join(terms)]
     for rule in sorted(used, key=lambda rule: rule.letter):
         floors = (
             f"${entry.floor_exponent}$ with a {entry.accumulator} accumulator"

@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from gemmlab.errors import InputError, plain_name, unknown_name
+from gemmlab.errors import InputError, plain_name, prefixed, unknown_name
+from gemmlab.program.schedule import get_schedule
 from gemmlab.report.notebooks import Notebook
 
 SET_BY_FLAGS = {
@@ -59,6 +60,9 @@ def read_own_keys(
             raise InputError(f"{key.place}: {unknown_name('key', key.name, known)}")
         name = key.name if key.name in alike else alike[0]
         values[name] = _value(key.node, examples[name], key)
+        if name == "schedule" and isinstance(values[name], dict) and examples[name] is None:
+            with prefixed(key.place):
+                get_schedule(values[name])  # an impossible one stops the run before any notebook
     return values
 
 

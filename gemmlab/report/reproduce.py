@@ -19,6 +19,7 @@ from gemmlab.report.job import Job, plan_jobs
 from gemmlab.report.parameters import with_paths
 
 _UNSEEN = "put the published tables/ beside the manifest to see how"
+_LABELS_ALONE = "; the results are the same"
 _DIGITS = 9  # |A||B| is a float64 product, whose last bits depend on the BLAS and the CPU
 
 
@@ -190,7 +191,8 @@ def _difference(old: Path, new: Path, name: str, *manifests: dict[str, Any]) -> 
     ]
     before, after = (x.sort_values(keys, kind="stable", ignore_index=True) for x in (before, after))
     columns = [c for c in before if c not in after or not _agree(before[c], after[c])]
-    return f"in {', '.join(columns)}" if columns else ""
+    labels_alone = all(c.endswith(("evidence", "source")) for c in columns)
+    return f"in {', '.join(columns)}{_LABELS_ALONE * labels_alone}" if columns else ""
 
 
 def _agree(before: pd.Series, after: pd.Series) -> bool:

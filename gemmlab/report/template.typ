@@ -161,6 +161,7 @@
 }
 
 #let cited(bibtex) = {
+  place.flush()  // no figure comes after the references
   set text(size: 9.5pt)
   set par(justify: false, spacing: 0.8em)
   bibliography(bytes(bibtex), title: [References], style: "chicago-author-date")

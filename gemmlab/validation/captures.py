@@ -37,7 +37,8 @@ def replay_captures(folder: str | os.PathLike[str]) -> pd.DataFrame:
     ----------
     folder : str or path
         It holds dot products recorded on GPUs, at any depth, in Khattak and Mikaitis's format:
-        files such as a_H100_fp16.txt. It may also hold .jsonl files of dot products or whole calls.
+        files such as a_H100_fp16.txt. It may also hold .jsonl files of dot products or whole calls,
+        or be one such file.
 
     Returns
     -------
@@ -47,10 +48,14 @@ def replay_captures(folder: str | os.PathLike[str]) -> pd.DataFrame:
         `second_hand` marks values that were read in another project's account of a paper.
     """
     root = Path(folder).expanduser()
+    if root.is_file():
+        if root.suffix.lower() != ".jsonl":
+            raise InputError(f"{root} is not a .jsonl file: name the folder that holds it")
+        return pd.DataFrame(replay_lines(root))
     if not root.is_dir():
-        raise InputError(f"cannot read captures from {root}: there is no such folder")
+        raise InputError(f"cannot read captures from {root}: there is no such folder or file")
     sets = sorted({path.parent for path in root.rglob("[abcd]_*_*.txt")})
-    files = sorted(root.rglob("*.jsonl"))
+    files = sorted(path for path in root.rglob("*") if path.suffix.lower() == ".jsonl")
     if not sets and not files:
         raise InputError(
             f"{root} holds no captures: expected files such as a_H100_fp16.txt, or .jsonl files"

@@ -288,6 +288,22 @@ def test_the_commands_read_tensor_files(tmp_path, capsys, arguments, key, value)
     assert value in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("cuts=16", {"cuts": [16]}),
+        ("cuts=16:32", {"cuts": [16, 32]}),
+        ("stream-k=3,tile=16,output_tile=2x4", {"stream_k": 3, "tile": 16, "output_tile": (2, 4)}),
+    ],
+)
+def test_a_schedules_lists_on_the_command_line(tmp_path, capsys, text, fields):
+    a, b = X[0].half(), W.T.half().contiguous()
+    save_file({"a": a, "b": b}, file := tmp_path / "layer.safetensors")
+    assert main(["explain", str(file), "--device=a100", f"--schedule={text}", "--json"]) == 0
+    expected = gl.explain(a, b, device="a100", schedule=gl.Schedule(**fields)).to_dict()
+    assert json.loads(capsys.readouterr().out)["table"] == expected["table"]
+
+
 def test_a_command_takes_codes_with_their_scales_or_only_a_shape(tmp_path, capsys):
     a, w = (gl.quantize(x, "e4m3", granularity="row") for x in (X[0], W))
     seen = gl.scaled_mm(a, w.T, device="l40s", out_dtype="bf16", use_fast_accum=True).values

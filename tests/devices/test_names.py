@@ -8,9 +8,11 @@ from gemmlab.devices.registry import packaged_devices
 
 NAMES = {
     "v100": "Tesla V100-SXM2-16GB; Tesla V100S-PCIE-32GB; NVIDIA TITAN V",
-    "t4": "Tesla T4; NVIDIA GeForce RTX 2070 SUPER; Quadro RTX 6000",
+    "t4": "Tesla T4; NVIDIA GeForce RTX 2070 SUPER; Quadro RTX 6000; "
+    "NVIDIA GeForce RTX 2070 with Max-Q Design",
     "a100": "NVIDIA A100-SXM4-80GB; NVIDIA A100 80GB PCIe; NVIDIA A100-PCIE-40GB MIG 1g.5gb; "
-    "NVIDIA A10G; RTX 3080; NVIDIA GeForce RTX 3080 Ti Laptop GPU; NVIDIA RTX A4000; rtx3090ti",
+    "NVIDIA A10G; RTX 3080; NVIDIA GeForce RTX 3080 Ti Laptop GPU; NVIDIA RTX A4000; rtx3090ti; "
+    "NVIDIA A10-24Q; GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5d5b)",
     "l40s": "NVIDIA L40S; NVIDIA GeForce RTX 4070 Ti SUPER; RTX 4070 Ti; 4070 Ti; "
     "NVIDIA RTX 6000 Ada Generation; NVIDIA GeForce RTX 4090 D",
     "h100": "NVIDIA H100 80GB HBM3; NVIDIA H100 NVL; NVIDIA H100 PCIe; NVIDIA H20; NVIDIA H20-3e; "
@@ -25,9 +27,10 @@ NAMES = {
     "Aqua Vanjaram [Instinct MI300X]; AMD Instinct MI300A Accelerator",
     "mi300-rocm6.0": "MI300X-ROCm6.0",
     "rdna3": "Radeon RX 7900 XTX; AMD Radeon RX 7900 GRE; Navi 31 [Radeon RX 7900 XT/7900 XTX]; "
-    "AMD Radeon PRO W7900 Dual Slot; gfx1100; RDNA 3; rx7900xtx",
-    "rdna4": "AMD Radeon RX 9070 XT; AMD Radeon AI PRO R9700; gfx1201",
-    "zen5": "Zen 5",
+    "AMD Radeon PRO W7900 Dual Slot; gfx1100; RDNA 3; rx7900xtx; 7900 XTX; "
+    "AMD Radeon(TM) RX 7600M XT; Navi 33 [Radeon RX 7700S/7600/7600S/7600M XT/PRO W7600]",
+    "rdna4": "AMD Radeon RX 9070 XT; AMD Radeon AI PRO R9700; gfx1201; 9070 XT; Radeon™ RX 9070",
+    "zen5": "Zen 5; AMD EPYC 9755 128-Core Processor; AMD Ryzen 9 9950X 16-Core Processor",
 }
 
 
@@ -54,6 +57,10 @@ def test_no_two_profiles_claim_one_name():
         ("AMD Radeon RX 6900 XT", "ieee"),
         ("NVIDIA GeForce GTX 1660 Ti", "ieee"),
         ("Tesla P100-PCIE-16GB", "ieee"),
+        ("Tesla K80", "ieee"),
+        ("Quadro P4000", "ieee"),
+        ("AMD EPYC 9654 96-Core Processor", "zen5"),
+        ("Intel(R) Xeon(R) Platinum 8480+", "zen5"),
     ],
 )
 def test_an_architecture_without_evidence_is_not_guessed(name, nearest):
@@ -61,7 +68,9 @@ def test_an_architecture_without_evidence_is_not_guessed(name, nearest):
         gl.device(name)
 
 
-@pytest.mark.parametrize("name", ["RTX 6000", "AMD Radeon Graphics", "A1000", "", "NVIDIA"])
+@pytest.mark.parametrize(
+    "name", ["RTX 6000", "AMD Radeon Graphics", "A1000", "", "NVIDIA", "h100/mi300", "h100:mi300"]
+)
 def test_an_ambiguous_name_is_unknown(name):
     with pytest.raises(gl.InputError, match="unknown device"):
         gl.device(name)

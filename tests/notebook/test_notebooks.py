@@ -104,6 +104,34 @@ def test_a_report_on_a_recording_raises_labels_and_owns_up_to_a_mismatch(tmp_pat
     assert "does not reproduce the recording for bfloat16" in prose and "no raw" not in prose
 
 
+def prose_of(name, **settings):
+    shown = run_here(ROOT / "notebooks" / f"{name}.ipynb", TINY | settings)
+    return " ".join(data.get("text/markdown", "") for data, _ in shown)
+
+
+@pytest.mark.parametrize("name", ["error_growth", "input_families"])
+def test_a_device_without_float16_leads_with_bfloat16(name, no_rendering):
+    assert "of a bfloat16 product" in prose_of(name, device="zen5", formats=None)
+
+
+def test_a_varied_profile_does_not_claim_the_recordings_of_its_base(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("base: mi300\nname: mine\ntitle: Mine\nvary: [{alignment_bits: 20}]")
+    assert "all 111 results" in prose_of("evidence", device="mi300")
+    assert "all 111 results" not in prose_of("evidence", device=str(file))
+
+
+@pytest.mark.parametrize("device", gl.devices().profile)
+def test_the_method_defines_just_the_terms_that_its_rules_use(device, no_rendering, monkeypatch):
+    said = []
+    monkeypatch.setattr("gemmlab.notebook.rules.text", said.append)
+    gl.notebook.describe_units(device)
+    terms, rules = said[0].split("\n\n", 1)
+    assert ("TF32" in terms) == ("tf32" in gl.device(device).formats)
+    assert ("{chop}" in terms, "{down}" in terms) == ("{chop}" in rules, "{down}" in rules)
+    assert ("Let $e(x)" in terms) >= ("e(c)" in rules)
+
+
 @pytest.mark.network
 def test_a_real_model_drifts_between_gpus_by_about_its_own_rounding(smollm2, no_rendering):
     shown = run_here(ROOT / "notebooks" / "model_drift.ipynb", {"tokens": 12})

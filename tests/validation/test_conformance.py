@@ -59,6 +59,11 @@ def test_the_command_prints_each_verdict_and_fails_on_a_surprise(tmp_path, capsy
     assert {row["verdict"] for row in rows if row["format"] == "bfloat16"} == {"not applicable"}
 
 
+def test_rdna4_is_held_to_the_fp8_expectations_of_todays_rocm():
+    radeon, instinct = (gl.studies.conformance(name, suites="fp8") for name in ("rdna4", "mi300"))
+    assert radeon.as_expected.all() and list(radeon.verdict) == list(instinct.verdict)
+
+
 def test_live_cases_are_measured():
     live = gl.live_device("cpu")
     table = gl.studies.conformance(live, suites=["megengine", "paddle", "clml"], sample_work=1e6)

@@ -88,6 +88,15 @@ def test_a_line_of_results_is_replayed_or_its_fault_is_named(
     assert message in "".join(capsys.readouterr())
 
 
+def test_a_file_of_results_is_found_in_any_case_or_named_alone(tmp_path, capsys):
+    (file := tmp_path / "MINE.JSONL").write_text(json.dumps(LINE))
+    for named in (tmp_path, file):
+        assert main(["validate", str(named)]) == 0
+        assert "1 of 1 results match" in capsys.readouterr().out
+    assert main(["validate", str(file.rename(tmp_path / "mine.npz"))]) == 2
+    assert "name the folder" in capsys.readouterr().err
+
+
 def test_the_captures_tell_one_gpu_from_another(captures, tmp_path):
     for path in (captures / "A100" / "fp16").iterdir():
         shutil.copyfile(path, tmp_path / path.name.replace("A100", "H100"))

@@ -127,8 +127,9 @@ def _bias_into_float32(setup: Setup) -> bool:
 
 
 _NOT_IN_ROCM_6 = {"mi300-rocm6.0": REFUSED}
-# The control refuses nothing. The expectations for mi300 are those of later versions of the test.
+# The control refuses nothing. Today's ROCm is held to later versions of the test.
 _NOT_ON_THE_CONTROL = {"ieee": NOT_ASSERTED}
+_TODAYS_ROCM = ("mi300", "rdna4")
 
 CASES = (
     Case("identity, e4m3 × e4m3", partial(_identity, 16, "e4m3 e4m3", None)),
@@ -156,13 +157,13 @@ CASES = (
         "identity, e5m2 × e5m2",
         partial(_identity, 16, "e5m2 e5m2", None),
         REFUSED,
-        _NOT_ON_THE_CONTROL | {"mi300": PASSES},
+        _NOT_ON_THE_CONTROL | dict.fromkeys(_TODAYS_ROCM, PASSES),
     ),
     Case(
         "identity, e4m3 into e5m2",
         partial(_identity, 16, "e4m3 e4m3", "e5m2"),
         REFUSED,
-        _NOT_ON_THE_CONTROL | {"mi300": FAILS},
+        _NOT_ON_THE_CONTROL | dict.fromkeys(_TODAYS_ROCM, FAILS),
     ),
     Case("a bias with a float32 output", _bias_into_float32, REFUSED, _NOT_ON_THE_CONTROL),
 )
