@@ -103,7 +103,7 @@
 
 #let report-figure(record, caption) = [
   #figure(
-    image("figures/" + record.name + ".pdf", width: 100%),
+    image("figures/" + record.name + ".pdf", width: if record.floats { 92% } else { 100% }),  // two to a page
     caption: captioned(record, caption),
     placement: if record.floats { auto },
   )

@@ -57,7 +57,7 @@ def test_a_short_study_gives_a_short_paper_on_two_devices(project, paper, capsys
     assert folder.name == "comparison" and len(pages) <= 3
     assert "Abstract. It costs $5 or $6, *not* #7 (Higham and Mary 2019)." in pages[0]
     assert "Emulated, not measured" in pages[0] and "Each has 12 outputs." in pages[0]
-    assert "For mi300 (emulated): unit: published model" in text
+    assert "h100 and mi300 (emulated): unit: matches hardware" in text
     assert text.index("My question") < text.index("Method and evidence") < text.index("References")
     assert "Rounding Errors" in text and "Knuth" not in text and "Ozaki" not in text
 

@@ -16,6 +16,12 @@ def plan(tmp_path, content, **options):
     return plan_job("mi300", params=path, project=ROOT, **options)
 
 
+def test_an_impossible_schedule_stops_the_run_before_any_notebook(tmp_path):
+    assert plan(tmp_path, "schedule: {cuts: [8, 16]}").own == {"schedule": {"cuts": [8, 16]}}
+    with pytest.raises(gl.InputError, match=r"line 1: .*cuts must be in increasing order"):
+        plan(tmp_path, "schedule: {cuts: [16, 8]}")
+
+
 @pytest.mark.parametrize("preset", ["quick", "standard", "full"])
 @pytest.mark.parametrize("device", packaged_devices())
 def test_every_device_has_parameters_that_resolve(device, preset):

@@ -14,6 +14,7 @@ CODE = """import gemmlab as gl, numpy as np, pandas as pd
 x = np.load(tensors[0])
 sums = gl.matmul(x, x, dtype="fp16", out_dtype="fp32", device=device).values[0].double()
 frame = pd.DataFrame({"size": size, "sum": sums.numpy(), "cpu": 1})
+frame["evidence"] = "published model"
 gl.notebook.table(frame, "sums", "Sums", machine_dependent=["cpu"])"""
 
 
@@ -55,6 +56,10 @@ def test_a_published_report_is_reproduced_elsewhere_or_the_difference_is_named(
     (published / "tables").rename(published / "hidden")
     assert "not confirmed: 1 of the tables have other bytes" in again(1)
     (published / "hidden").rename(published / "tables")
+    raised = CODE.replace('"published model"', '"matches hardware"')
+    write_notebook(project / "notebooks/tensors.ipynb", "Mine", raised, takes=["tensors", "size"])
+    assert "sums.csv (in evidence; the results are the same)" in again(1)
+    write_notebook(project / "notebooks/tensors.ipynb", "Mine", CODE, takes=["tensors", "size"])
     np.save(published / "w.npy", np.ones((8, 8)))
     said = again(1)
     assert "differs: tables/sums.csv (in sum)" in said and "the input w.npy differs" in said
