@@ -101,6 +101,7 @@ bench: $(READY)-test
 	$(BIN)/python benchmarks/assembly.py
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/analyses.py
+	$(BIN)/python benchmarks/assertions.py
 
 notebooks: $(READY)-models
 	$(BIN)/python tools/refresh_notebooks.py

@@ -11,7 +11,7 @@ from gemmlab import compiling, completion
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError, ReportError
 
 if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
-    from gemmlab import mobile, notebook, plots, studies
+    from gemmlab import mobile, notebook, plots, studies, testing
     from gemmlab.analysis.bounds import bounds
     from gemmlab.analysis.compare import compare
     from gemmlab.analysis.diagnose import diagnose
@@ -83,7 +83,7 @@ _HOMES = {
     "tolerance": "analysis.tolerance",
     "unpack": "quant.packing",
 }
-_MODULES = ("mobile", "notebook", "plots", "studies")
+_MODULES = ("mobile", "notebook", "plots", "studies", "testing")
 _ERRORS = ("GemmlabError", "InputError", "NotModelledError", "RefusedError", "ReportError")
 
 __all__ = sorted([*_HOMES, *_MODULES, *_ERRORS])

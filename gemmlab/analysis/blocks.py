@@ -41,7 +41,9 @@ def block_by_block(problem: Problem, device: Device, index: tuple[int, ...]) -> 
     converted = in_schedule_order(program, program.conversion.apply(program.problem))
     tile, length = output_tile(schedule, problem.matrices[1:], row, column), len(converted.right)
     splits = chain_positions(schedule, length, unit.block, tile)
-    k_at = np.append(permuted(schedule, problem.length), problem.length)
+    source = np.append(program.conversion.source_positions(problem.length), problem.length)
+    order = np.append(permuted(schedule, len(source) - 1), len(source))
+    k_at = source[np.minimum(order, len(source) - 1)]
 
     factors = np.array([[0.0, 0.0, 1.0, 1.0]] * (length + 1))  # a, b and their scales; then padding
     factors[:-1, 0], factors[:-1, 1] = (x.ravel() for x in as_read(program, converted))

@@ -11,9 +11,10 @@ import numpy as np
 from gemmlab.analysis import mistakes
 from gemmlab.analysis.computation import Computation
 from gemmlab.backends.emulated import Emulated
-from gemmlab.devices.device import Device
+from gemmlab.devices.device import Device, all_modes
 from gemmlab.devices.known_orders import known_orders
 from gemmlab.devices.plan import plan
+from gemmlab.devices.schema import SPLIT_MODES
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError
 from gemmlab.formats.records import FLOAT16, FLOAT32, TF32
 from gemmlab.formats.rounding import round_array
@@ -40,8 +41,10 @@ class Family:
     def schedules(self) -> list[Schedule | None]:
         """A mistake, or a schedule that the caller named, is tried under that schedule alone."""
         problem = self.problem
-        if self.mistake or problem.schedule:
+        if self.mistake or problem.schedule or problem.accumulator.is_integer:
             return [problem.schedule]
+        if getattr(problem, "mode", None) in [mode.name for mode in SPLIT_MODES]:
+            return [None, Schedule(promote_every=128)]
         return possible_schedules(problem, self.members or [self.device])
 
     def output(self, window: Problem, schedule: Schedule | None) -> np.ndarray | None:
@@ -140,7 +143,7 @@ def _settings(
         if "fused" not in given and base.epilogue.step_names:
             axes.append({"unfused": {"epilogue": replace(base.epilogue, fused=False)}})
         if "mode" not in given:
-            names = [m.name for m in library.modes if not m.default]
+            names = [m.name for m in all_modes(device) if not m.default]
             if any(m.default and base.a.format.name in m.formats for m in library.modes):
                 names.append("native")
             axes.append({f"mode {name}": {"mode": name} for name in names})
@@ -174,7 +177,7 @@ def _schedules(
         if is_fp8 and min(splits, -(-length // tile)) > 2:
             reductions.append("pairwise")
         if lossy and order == "contiguous":
-            reductions += ["output", "in_place"]
+            reductions += ["output", "in_place", "atomic"]
         base = Schedule(splits=splits, tile=tile, order=order, promote_every=promotion)
         found += [replace(base, reduction=reduction) for reduction in reductions]
     return found

@@ -207,13 +207,15 @@ def _summary(
 ) -> str:
     lines = [f"{name} did not run: {reason}" for name, reason in not_run.items()]
     if pairs.empty:
-        return "\n".join(["Only one device ran, so there is no pair to compare.", *lines])
+        return "\n".join(
+            ["Only one device ran, in one order: there is no pair to compare.", *lines]
+        )
     worst = pairs.sort_values(["failing_share", "differing_share"], kind="stable").iloc[-1]
     verdict = "Every output is the same on all the devices."
     if is_emulated:
         verdict = (
             "Every output is the same in the orders of summation that were emulated. The real "
-            "libraries may sum in other orders, and then differ: schedules='known' shows how much."
+            "libraries may sum in other orders, and then differ: gl.schedules lists the known ones."
         )
     if worst.differing_share or worst.failing_share:
         verdict = (

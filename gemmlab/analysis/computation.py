@@ -14,7 +14,7 @@ from gemmlab.errors import InputError, choose, warn
 from gemmlab.formats.cast import cast
 from gemmlab.formats.records import E2M1, E4M3, get_format
 from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values, require_dense
+from gemmlab.formats.tensors import read_values, require_dense, type_name
 from gemmlab.ops.dequant import dequant_problem
 from gemmlab.ops.gemm import library_problem
 from gemmlab.ops.operands import format_pair
@@ -46,7 +46,7 @@ _KEYWORDS = {
     "scaled_mm": (*_SCALED, "scale_a", "scale_b"),
     "dequant_matmul": _DEQUANT,
 }
-_FP8_QUANTISER = ("target", "margin", "power_of_two")
+_FP8_QUANTISER = ("target", "margin", "power_of_two", "scale_rule")
 _INTEGER_QUANTISER = ("group_size", "symmetric")
 _FP4_RECIPES = ("mxfp4", "nvfp4")
 
@@ -64,6 +64,7 @@ class Computation:
     is_linear: bool
     recipe: str | None
     options: Mapping[str, Any]
+    has_out_dtype: bool = False  # whether the caller gave one
 
     @classmethod
     def of(
@@ -74,9 +75,10 @@ class Computation:
             if isinstance(given, torch.Tensor):
                 require_dense(given, role)
         recipe = options.pop("recipe", None)
+        is_fp8 = str(options.get("dtype")).lower() == "fp8"
+        options |= {"dtype": E4M3} if is_fp8 else {}
         name = _implied(a, b, options, recipe) if op is None else _operator(op)
-        if str(options.get("dtype")).lower() == "fp8":
-            options["dtype"] = E4M3
+        if is_fp8:
             recipe = recipe or ("tensor" if not _is_quantised(a) else None)
         if recipe is None and not _is_quantised(b) and not {"scale_a", "scale_b"} & options.keys():
             recipe = {"scaled_mm": "tensor", "dequant_matmul": "int4"}.get(name)
@@ -97,11 +99,12 @@ class Computation:
             kind = _implied(a, b, options, None)
             valid = _KEYWORDS[kind]
         options = {choose(f"{kind} option", key, valid): value for key, value in options.items()}
+        has_out_dtype = "out_dtype" in options
         if kind == "scaled_mm":
             options.setdefault("out_dtype", "bfloat16")
         if "schedule" in options:
             options["schedule"] = in_effect(read_schedule(options["schedule"]))
-        return cls(kind, a, b, name in ("linear", "dequant_matmul"), recipe, options)
+        return cls(kind, a, b, name in ("linear", "dequant_matmul"), recipe, options, has_out_dtype)
 
     def name_unused(self) -> None:
         """Warn of the options that cannot change the result, once the output's type is settled."""
@@ -143,6 +146,8 @@ class Computation:
             values = _exact(c, "bias")
             addend = lower_addend(values.ravel() if scaling else values, "bias", lowered)
         factor, epilogue = float(scaling.result or 1) if scaling else 1.0, problem.epilogue
+        if self.kind == "dequant_matmul":  # its alpha is a global scale, which b's values include
+            epilogue = replace(epilogue, alpha=1.0)
         plain = problem.as_gemm(left=left, right=right).with_epilogue(
             addend=addend, alpha=epilogue.alpha * factor, beta=epilogue.beta * factor
         )
@@ -204,7 +209,9 @@ def _operator(op: str | Callable[..., Any]) -> str:
 
 
 def _implied(a: object, b: object, options: Mapping[str, Any], recipe: object) -> str:
-    if isinstance(b, Quantized) and b.format in INTEGER_BITS:
+    # Only the weight is quantised, unless a's scale or a narrow dtype says that a is codes too.
+    formats = [fmt for fmt in format_pair(options.get("dtype")) if fmt and fmt.bits <= 8]
+    if isinstance(b, Quantized) and not (_is_quantised(a) or formats or "scale_a" in options):
         return "dequant_matmul"
     scaled = {"scale_a", "scale_b", "scale_result", "use_fast_accum"} & options.keys()
     if recipe is None and (scaled or isinstance(a, Quantized) or isinstance(b, Quantized)):
@@ -213,9 +220,7 @@ def _implied(a: object, b: object, options: Mapping[str, Any], recipe: object) -
 
 
 def _is_quantised(x: object) -> bool:
-    return isinstance(x, Quantized) or any(
-        name in str(getattr(x, "dtype", "")) for name in ("float8", "float4")
-    )
+    return isinstance(x, Quantized) or type_name(x).startswith(("float8", "float4", "int8"))
 
 
 def _exact(x: object, name: str) -> np.ndarray:

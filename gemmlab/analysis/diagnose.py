@@ -1,76 +1,82 @@
 """Which device, schedule or mistake explains an output that was seen somewhere."""
 
 import math
-import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from gemmlab.activations import activate
-from gemmlab.analysis import mistakes
-from gemmlab.analysis.answers import Answer, percent
+from gemmlab.analysis import residual
+from gemmlab.analysis.answers import Answer
 from gemmlab.analysis.candidates import Family, families
+from gemmlab.analysis.causes import find_cause
 from gemmlab.analysis.computation import Computation
+from gemmlab.analysis.envelope import Allowed, Envelope
+from gemmlab.analysis.outputs import as_matrices, printed_decimals, read_output, with_output_type
 from gemmlab.analysis.rows import Devices, as_devices
-from gemmlab.analysis.sampling import COLUMNS_AT_ONCE, read_work, sample_size
+from gemmlab.analysis.sampling import read_work
+from gemmlab.analysis.search import search
+from gemmlab.compiling import uninterrupted
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
-from gemmlab.devices.registry import packaged_devices
-from gemmlab.errors import InputError
-from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, Format
-from gemmlab.formats.rounding import round_array
-from gemmlab.formats.tensors import read_values
-from gemmlab.metrics.closeness import same_values
-from gemmlab.metrics.summary import normwise, rms
+from gemmlab.devices.plan import plan
+from gemmlab.errors import InputError, NotModelledError, RefusedError
+from gemmlab.formats.records import FLOAT16, FLOAT32, Format
+from gemmlab.formats.rounding import round_array, spacing_at
+from gemmlab.metrics.closeness import change, same_values
 from gemmlab.ops.result import Result
 from gemmlab.program.arithmetic import round_output
 from gemmlab.program.problem import Problem
-from gemmlab.program.quantised import Scaled
-from gemmlab.program.schedule import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 EXPLAINED, TIE, APPROXIMATE, UNEXPLAINED = "explained", "tie", "approximate", "unexplained"
+CORRECT, FAULT = "correct", "fault"
 
-_FIRST_LOOK = (8, COLUMNS_AT_ONCE)  # the rows and columns that every candidate is tried on
-_RUNNERS_UP = 30
 _CLOSER = 10  # times, for a mistake to count without matching every bit
+_ENOUGH_VALUES = 16  # distinct ones, to tell that a float32 output was widened from 16 bits
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis(Answer):
-    """`table` ranks the causes: all that match every output checked, then the nearest others.
+    """`table` ranks the kernels: all that give every output checked, then the nearest others.
 
-    `verdict` is "explained" (one cause matches), "tie" (several do), "approximate" (none does, but
-    a mistake comes far nearer than any correct kernel) or "unexplained".
+    `wrong` counts the outputs that no correct kernel gives, and `cause` is the fault that fits
+    them, if one does. `verdict` is one of:
+
+    - "explained" or "tie": one kernel, or several, give every bit;
+    - "correct": none does, but a correct kernel could, in an order that was not identified;
+    - "approximate": none does, but a known mistake comes far nearer than any correct kernel;
+    - "fault": the wrong outputs have another cause, or fill a part of the output;
+    - "unexplained": none of these.
     """
 
     summary: str
     verdict: str
     table: pd.DataFrame
+    wrong: int
+    cause: str
+    _errors: np.ndarray = field(repr=False)
 
     def plot(self) -> "Figure":
-        """The share of outputs that each of the leading causes reproduces.
+        """A map of the signed errors, as multiples of the most that a correct kernel may have.
 
         Returns
         -------
         matplotlib.figure.Figure
+            A batch's matrices lie one under another.
         """
-        rows = self._grouped()
-        rows = rows.assign(
-            cause=[
-                textwrap.fill(f"rank {row.rank}: {_cause(row.devices, row)}", 75)
-                for row in rows.itertuples()
-            ]
-        )
-        return self._dots(rows, x="matching_share", row="cause", log=False, marks=[1])
+        with uninterrupted():
+            from gemmlab.plots.error_map import error_map
+
+        return error_map(self._errors)
 
     def _parts(self) -> dict[str, Any]:
-        return {"verdict": self.verdict, "table": self.table}
+        return {name: getattr(self, name) for name in ("verdict", "table", "wrong", "cause")}
 
     def _shown(self) -> list[pd.DataFrame]:
         return [self._grouped()]
@@ -79,15 +85,6 @@ class Diagnosis(Answer):
         keys = [column for column in self.table if column != "device"]
         groups = self.table.groupby(keys, sort=False, dropna=False).device.agg(", ".join)
         return groups.rename("devices").reset_index()[[keys[0], "devices", *keys[1:]]].head(10)
-
-
-@dataclass
-class _Candidate:
-    family: Family
-    schedule: Schedule | None
-    matching: float = 0.0
-    residual: float = 0.0
-    checked: int = 0
 
 
 def diagnose(
@@ -100,9 +97,10 @@ def diagnose(
     sample_work: float | None = 2e9,
     **options: Any,
 ) -> Diagnosis:
-    """Rank the devices, settings, schedules and known mistakes by how well they reproduce `output`.
+    """Tell whether `output` is right, what is wrong with it if not, and what kernel gave it.
 
-    Each candidate is tried on the most informative outputs, and those that match go on to more.
+    It first reads the error of every output. Then it searches the devices, settings, schedules and
+    known mistakes for those that give the same bits.
 
     Parameters
     ----------
@@ -121,58 +119,75 @@ def diagnose(
     Returns
     -------
     Diagnosis
-        `table` ranks the causes, and `verdict` is "explained", "tie", "approximate" or
-        "unexplained".
+        `verdict` is "explained", "tie", "correct", "fault", "approximate" or "unexplained". `wrong`
+        counts the wrong outputs, `cause` names their fault, and `table` ranks the kernels.
     """
-    targets = list(packaged_devices().values()) if devices is None else as_devices(devices)
+    targets = list(registry.packaged_devices().values()) if devices is None else as_devices(devices)
     emulated = [device for device in targets if isinstance(device, Device)]
     if len(emulated) < len(targets):
         raise InputError("diagnose tries emulated devices: use compare for a live one")
-    seen, stored = read_values(output, "output")
-    computation = Computation.of(a, b, op, options)
-    computation = _with_types(computation, seen, stored, options.get("out_dtype") is None)
+    values, stored = read_output(output)
+    computation = _with_types(Computation.of(a, b, op, options), values, stored)
     computation.name_unused()
-    found = families(computation, emulated)
-    meant = found[0].problem
-    shape = meant.matrices
-    if seen.shape != meant.shape and not (
-        isinstance(meant, Scaled) and seen.size == np.prod(shape) and seen.shape[-1:] == shape[-1:]
-    ):
-        raise InputError(f"output has the shape {seen.shape}, and the product has {meant.shape}")
+    try:
+        found = families(computation, emulated)
+    except RefusedError:  # then it is no library's kernel
+        found = families(computation, [replace(d, has_library=False) for d in emulated])
+    seen = as_matrices(values, found[0].problem)
     if not seen.size:
         raise InputError("the output is empty, so it tells nothing")
-    with np.errstate(invalid="ignore"):
-        seen = seen.astype(np.float64).reshape(shape)
-    usual = _correctly_rounded(meant).reshape(shape)
-    order = _most_informative_outputs(seen, usual)
 
-    candidates = [_Candidate(family, s) for family in found for s in family.schedules()]
-    rows, columns = (min(n, most) for n, most in zip(shape[1:], _FIRST_LOOK, strict=True))
-    candidates = alive = _check(candidates, seen, order, 1, rows, columns)
-    # A correct kernel of any kind comes about as near as the control does.
-    control = _Candidate(families(computation, [registry.device("ieee")])[0], None)
-    correct = [
-        c for c in candidates if not (c.family.mistake or mistakes.in_the_schedule(c.schedule))
-    ]
-    correct += _check([control], seen, order, 1, rows, columns)
-    nearest_correct = min((c.residual for c in correct), default=0.0)
-    sample_work = read_work(sample_work) or math.inf
-    matrices, length = 1, max(meant.length, 1)
-    while (alive := [c for c in alive if c.matching == 1]) and (matrices, rows, columns) != shape:
-        affordable = min(sample_work / len(alive), 64.0 * matrices * rows * columns * length)
-        larger = sample_size(*shape[1:], length, affordable)
-        count = min(shape[0], max(int(affordable // (np.prod(larger) * length)), 1))
-        if count * np.prod(larger) <= matrices * rows * columns:
-            break
-        matrices, (rows, columns) = count, larger
-        sample_work -= len(alive) * matrices * rows * columns * length
-        _check(alive, seen, order, matrices, rows, columns)
+    decimals = printed_decimals(values) if stored in (None, FLOAT32) or stored.bits == 64 else None
+    envelope, wrong = _judged(computation, emulated, seen, 0.5 * 10.0**-decimals if decimals else 0)
+    cause = find_cause(computation, envelope, seen, wrong) if wrong.any() else ""
+    fmt, expected = envelope.problem.output, envelope.expected
+    usual = round_output(expected, fmt).astype(np.float64)
+    table, nearest = search(found, seen, usual, wrong, read_work(sample_work) or math.inf)
 
-    table = _ranked(candidates)
-    verdict, summary = _verdict(table, nearest_correct, seen, usual)
-    if devices is not None:
-        summary += _devices_tried(emulated, found)
-    return Diagnosis(summary, verdict, table)
+    lines = ["Every output is within what a correct kernel gives."]
+    if wrong.any():
+        lines = [f"{residual.count(wrong)} lie outside what a correct kernel gives."]
+        lines += residual.describe(seen, expected, wrong, fmt, values.shape)
+        lines += [f"Likely cause: {cause}."] if cause else []
+    if decimals:
+        lines.append(f"The values have {decimals} decimals, so they were taken to be from a print.")
+    verdict, sentence = _verdict(table, nearest, wrong, cause)
+    tried = "" if devices is None else _devices_tried(emulated, found)
+    allowed = envelope.share * envelope.scale + spacing_at(usual, fmt) / 2 + envelope.slack
+    errors = np.where(same_values(seen, usual), 0, change(seen, expected) / allowed)
+    summary = "\n".join([*lines, sentence + tried])
+    return Diagnosis(summary, verdict, table, int(wrong.sum()), cause, np.concatenate(errors))
+
+
+def _judged(
+    computation: Computation, devices: list[Device], seen: np.ndarray, slack: float
+) -> tuple[Envelope, np.ndarray]:
+    """The envelope that fits best, and the outputs outside it.
+
+    Devices that quantise to different formats have different exact results, and an envelope each.
+    """
+    groups: dict[Any, tuple[Problem, dict[Any, Device]]] = {}
+    for device in (replace(device, has_library=False) for device in devices):
+        with suppress(RefusedError, NotModelledError):
+            if (key := device.fp8_formats) not in groups:
+                groups[key] = computation.problem(device), {}
+            problem, chips = groups[key]
+            if problem.accumulator == FLOAT16 and "accumulate" not in computation.options:
+                groups[key] = problem, chips = replace(problem, accumulator=FLOAT32), chips
+            program = plan(problem, device)
+            # Among many, a chip that converts or flushes operands unasked would excuse too much.
+            flushes = program.unit.rule.reading(problem.a.format).subnormals == "+0"
+            converts = (
+                "mode" in program.description["operands"] and "mode" not in computation.options
+            )
+            if len(devices) == 1 or not (flushes or converts):
+                chips.setdefault(program.unit, device)
+    by_formats: dict[Any, tuple[Problem, list[Device]]] = {}
+    for problem, chips in groups.values():
+        by_formats.setdefault(problem.formats, (problem, []))[1].extend(chips.values())
+    allowed = Allowed(fast_accumulation=computation.options.get("use_fast_accum", True))
+    judged = (Envelope.of(*group, allowed, slack).judge(seen) for group in by_formats.values())
+    return min(judged, key=lambda pair: pair[1].sum())
 
 
 def _devices_tried(devices: list[Device], found: list[Family]) -> str:
@@ -183,31 +198,19 @@ def _devices_tried(devices: list[Device], found: list[Family]) -> str:
     return text
 
 
-def _with_types(
-    computation: Computation, seen: np.ndarray, stored: Format | None, is_open: bool
-) -> Computation:
+def _with_types(computation: Computation, seen: np.ndarray, stored: Format | None) -> Computation:
     """With the types that the output's own implies."""
-    meant = computation.problem(registry.device("ieee"))
-    if not (is_open and stored) or stored.bits == 64:
+    if computation.has_out_dtype or not stored or stored.bits == 64:
         return computation
-    if (stored.bits, meant.output.bits) == (32, 16) and _holds(meant.output, seen):
-        return computation  # NumPy has no bfloat16, so such an output is often saved as float32
+    meant = computation.problem(registry.device("ieee", library=False))
+    if (stored.bits, meant.output.bits) == (32, 16):
+        # NumPy has no bfloat16, so such an output is often saved as float32.
+        is_widened = same_values(round_array(seen, meant.output), seen).all()
+        if is_widened and len(np.unique(seen)) >= min(_ENOUGH_VALUES, max(seen.size // 2, 2)):
+            return computation
     if stored.bits == 16 and meant.a.format == FLOAT32 and "dtype" not in computation.options:
         return computation.varied(dtype=stored)  # as under autocast
-    return computation.varied(out_dtype=stored)
-
-
-def _holds(fmt: Format, values: np.ndarray) -> bool:
-    return bool(same_values(round_array(values, fmt), values).all())
-
-
-def _flush_shows(family: Family) -> bool:
-    """Whether the device flushes subnormal operands, and that moves a correctly rounded output."""
-    flushed = mistakes.flushed(family.problem, family.device)
-    if not flushed:
-        return False
-    kept, lost = map(_correctly_rounded, flushed)
-    return not same_values(kept, lost).all()
+    return with_output_type(computation, stored)
 
 
 def _cause(devices: str, row: Any) -> str:
@@ -215,107 +218,16 @@ def _cause(devices: str, row: Any) -> str:
     return "; ".join(filter(None, [devices, row.setting, schedule, row.mistake]))
 
 
-def _correctly_rounded(problem: Problem) -> np.ndarray:
-    """Near enough, by float64: it only picks the outputs to look at."""
-    left, right, alpha, addends = problem.terms()
-    with np.errstate(all="ignore"):
-        total = alpha * np.matmul(left, right, dtype=np.float64)
-        total = activate(
-            total + sum(weight * x for weight, x in addends), problem.epilogue.activation
-        )
-    return round_output(total, problem.output).astype(np.float64)
-
-
-def _most_informative_outputs(
-    seen: np.ndarray, usual: np.ndarray
-) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """The matrices with their rows and columns, those with unusual outputs first."""
-    odd = ~same_values(seen, usual) * (1.0 + 1e6 * (np.isfinite(seen) != np.isfinite(usual)))
-    order = []
-    for matrix in np.argsort(-odd.sum((1, 2)), kind="stable"):
-        rows = np.argsort(-odd[matrix].sum(1), kind="stable")
-        # Rows that are all NaN look alike under many causes, so the first look has others too.
-        rows = rows[np.r_[0 : min(6, len(rows)), len(rows) - 1 : 5 : -1]] if odd.max() > 1 else rows
-        columns = np.argsort(-odd[matrix, rows[: _FIRST_LOOK[0]]].sum(0), kind="stable")
-        order.append((int(matrix), rows, columns))
-    return order
-
-
-def _check(
-    candidates: list[_Candidate],
-    seen: np.ndarray,
-    order: list[tuple[int, np.ndarray, np.ndarray]],
-    matrices: int,
-    rows: int,
-    columns: int,
-) -> list[_Candidate]:
-    """Score the candidates on these outputs, and return those that apply."""
-    places = [(matrix, down[:rows], across[:columns]) for matrix, down, across in order[:matrices]]
-    wanted = np.stack([seen[matrix][np.ix_(down, across)] for matrix, down, across in places])
-    finite, family, windows, applying = np.isfinite(wanted), None, [], []
-    for candidate in candidates:
-        if candidate.family is not family:
-            family = candidate.family
-            windows = [family.problem.window(*place) for place in places]
-        outputs = [candidate.family.output(window, candidate.schedule) for window in windows]
-        if outputs[0] is None:
-            continue
-        values = np.array(outputs, np.float64)
-        same = same_values(values, wanted)
-        with np.errstate(invalid="ignore"):
-            gap = np.nan_to_num(
-                np.where(same, 0, values - wanted), nan=np.inf, posinf=np.inf, neginf=np.inf
-            )
-        candidate.matching, candidate.checked = float(same.mean()), same.size
-        candidate.residual = normwise(gap, np.where(finite, wanted, 0))
-        applying.append(candidate)
-    return applying
-
-
-def _ranked(candidates: list[_Candidate]) -> pd.DataFrame:
-    def key(candidate: _Candidate) -> tuple[bool, float, float]:
-        return candidate.matching < 1, candidate.residual, -candidate.matching
-
-    # Where a device gives the output without any mistake, its mistakes are no cause.
-    right = {c.family.settings[0] for c in candidates if c.matching == 1 and not c.family.mistake}
-    kept = [c for c in candidates if not (c.family.mistake and c.family.settings[0] in right)]
-    kept.sort(key=lambda c: (*key(c), c.schedule is not None, bool(c.family.mistake)))
-    kept = kept[: sum(c.matching == 1 for c in kept) + _RUNNERS_UP]
-    rows: list[dict[str, Any]] = []
-    traps: dict[Family, str] = {}
-    for place, candidate in enumerate(kept):
-        family, schedule = candidate.family, candidate.schedule
-        if family not in traps:
-            traps[family] = mistakes.FLUSH if _flush_shows(family) else ""
-        ties = place and key(candidate) == key(kept[place - 1])
-        rank = rows[-1]["rank"] if ties else len(rows) + 1
-        named = [family.mistake, mistakes.in_the_schedule(schedule), traps[family]]
-        rows += [
-            {
-                "rank": rank,
-                "device": device,
-                "setting": setting,
-                "schedule": str(schedule or "the default"),
-                "mistake": "; ".join(filter(None, named)),
-                "matching_share": candidate.matching,
-                "residual": candidate.residual,
-                "outputs_checked": candidate.checked,
-            }
-            for device, setting in family.settings
-        ]
-    return pd.DataFrame(rows)
-
-
 def _verdict(
-    table: pd.DataFrame, nearest_correct: float, seen: np.ndarray, usual: np.ndarray
+    table: pd.DataFrame, nearest_correct: float, wrong: np.ndarray, fault: str
 ) -> tuple[str, str]:
     best, tied = table.iloc[0], table[table["rank"] == 1]
     cause = _cause(f"{best.device} (emulated)", best)
     if best.matching_share == 1:
         checked = (
-            f"all {seen.size}"
-            if best.outputs_checked == seen.size
-            else f"the {best.outputs_checked} checked of {seen.size}"
+            f"all {wrong.size}"
+            if best.outputs_checked == wrong.size
+            else f"the {best.outputs_checked} checked of {wrong.size}"
         )
         if len(tied) == 1:
             return EXPLAINED, f"One cause reproduces {checked} outputs: {cause}."
@@ -330,21 +242,17 @@ def _verdict(
             + (f"They share: {'; '.join(shared)}. " if shared else "")
             + f"The simplest is {cause}."
         )
-    if best.mistake and _CLOSER * best.residual < nearest_correct:
+    if not wrong.any():
+        return CORRECT, "It is correct, in an order of summation that could not be identified."
+    is_near = best.mistake and _CLOSER * best.residual < nearest_correct
+    if is_near and (best.mistake in fault or not fault):
         return APPROXIMATE, (
             f"No cause reproduces every bit, but this mistake comes over {_CLOSER} times nearer "
             f"than any correct kernel: {best.mistake}. The device and the schedule are not known."
         )
-    summary = (
-        "No known cause explains this output. The nearest ones reproduce at most "
-        f"{percent(table.matching_share.max())} of the outputs checked."
-    )
-    for fmt in (BFLOAT16, FLOAT16):
-        if _holds(fmt, seen) and not _holds(fmt, usual):
-            return UNEXPLAINED, f"{summary} Every value is a {fmt.name}: was that the dtype?"
-    finite = np.isfinite(seen) & np.isfinite(usual)
-    if (energy := np.square(usual[finite]).sum()) > 0:
-        factor = (seen[finite] * usual[finite]).sum() / energy
-        if _CLOSER * rms(seen[finite] - factor * usual[finite]) < rms(seen[finite] - usual[finite]):
-            summary += f" The output is about {factor:.4g} times the right one: check the scales."
-    return UNEXPLAINED, summary
+    if fault or residual.locate(wrong).is_confined:
+        return (
+            FAULT,
+            "No kernel that was tried gives every bit." if fault else "No known cause fits.",
+        )
+    return UNEXPLAINED, "No known cause explains this output."

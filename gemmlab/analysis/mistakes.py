@@ -17,6 +17,7 @@ from gemmlab.formats.tensors import read_values
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
+from gemmlab.quant.float_weight import FloatWeight
 from gemmlab.quant.quantized import spread
 from gemmlab.quant.scales import block_max
 
@@ -54,7 +55,7 @@ def planted(computation: Computation, problem: Problem, device: Device) -> Itera
         )
         name = "overflow saturates the operands in place of giving NaN or infinity"
         yield Mistake(name, replace(problem, left=left, right=right))
-    if isinstance(problem, Dequantising):
+    if isinstance(problem, Dequantising) and not isinstance(problem.weight, FloatWeight):
         for shift, way in ((1, "high"), (-1, "low")):
             moved = replace(problem.weight, zeros=problem.weight.zeros + np.int16(shift))
             name = f"zero points one too {way}, as between GPTQ's two versions"

@@ -32,8 +32,8 @@ class Emulated:
         found = execute(program, self.engine, [scales_and_bias.__name__])
         if difference := stages["operands"].get("in_torch"):
             warn(f"{difference}; these values are what {name}'s unit gives in another kernel")
-        elif isinstance(problem, Scaled) and problem.fast_accumulation and problem.scaling.inner:
-            warn("use_fast_accum is not used: block scales decide where the sum is promoted")
+        elif isinstance(problem, Scaled) and problem.fast_accumulation and _is_fixed(problem):
+            warn("use_fast_accum is not used: with block scales or int8, it decides no promotion")
         values, amax, scaled = found[OUTPUT], None, None
         if method := stages["epilogue"].get("amax"):
             scaled = found.get(scales_and_bias.__name__, values)
@@ -56,3 +56,8 @@ class Emulated:
     ) -> dict[str, np.ndarray]:
         found = execute(plan(problem, self.device), self.engine, stages)
         return {name: values.astype(np.float64) for name, values in found.items()}
+
+
+def _is_fixed(problem: Scaled) -> bool:
+    """Whether the operands alone decide the promotion."""
+    return bool(problem.scaling.inner) or problem.accumulator.is_integer

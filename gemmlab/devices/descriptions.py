@@ -15,6 +15,7 @@ from gemmlab.program.positions import most_chains, output_tile, permuted
 from gemmlab.program.problem import Instruction, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
+from gemmlab.quant.float_weight import FloatWeight
 
 AMAX_METHODS = {
     "native": "taken in float32, before scale_result and the rounding",
@@ -67,6 +68,7 @@ def integer_weights(problem: Dequantising, library: Library, order: str) -> dict
         library.dequant_kernel
         and weight.group_size == (library.dequant_group_size or problem.length)
         and weight.group_index is None
+        and not isinstance(weight, FloatWeight)
         and len(np.unique(weight.zeros)) == 1
         and fmt.bits == 16
         and order == library.dequant_order
@@ -74,7 +76,7 @@ def integer_weights(problem: Dequantising, library: Library, order: str) -> dict
     )
     how = f"scaled and rounded to {fmt.name} before the product"
     how = how if order == "before" else "unscaled, as whole numbers"
-    text = f"{fmt.name} times int{weight.bits} weights, {how}"
+    text = f"{fmt.name} times {weight.format_name} weights, {how}"
     return stage(
         ASSUMED, text, order=order, library_kernel=library.dequant_kernel if fits else None
     )
@@ -84,7 +86,9 @@ def scaled(problem: Scaled, device: Device, entry: UnitEntry, schedule: Schedule
     library, recipe = scaled_library(device), problem.scaling.recipe.name
     text = f"{problem.format_names}, with {recipe} scaling"
     plan = library_product(problem, entry, schedule, {"description": text, "recipe": recipe})
-    if difference := _difference_from_torch(problem, compiler_architecture(device)):
+    if device.has_library and (
+        difference := _difference_from_torch(problem, compiler_architecture(device))
+    ):
         plan["operands"]["in_torch"] = difference
 
     bias = "bias" if problem.c else "0"
@@ -95,7 +99,7 @@ def scaled(problem: Scaled, device: Device, entry: UnitEntry, schedule: Schedule
     }.get(recipe, f"acc + {bias}")
     steps = steps if problem.length else "zeros, as torch returns for K = 0,"
     times = ", times scale_result" if problem.scaling.result is not None else ""
-    known = recipe == "tensor" and problem.c is None
+    known = recipe == "tensor" and problem.c is None and device.has_library
     plan["epilogue"] = stage(
         library.epilogue_evidence if known else ASSUMED,
         f"{steps} in float32{times}, then {_rounding(problem)}; amax {AMAX_METHODS[library.amax]}",

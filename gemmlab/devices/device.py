@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
-from gemmlab.devices.schema import Profile, UnitEntry
+from gemmlab.devices.schema import SPLIT_MODES, Mode, Profile, UnitEntry
 from gemmlab.errors import NotModelledError, RefusedError, choose
-from gemmlab.formats.records import E4M3, E4M3FNUZ, FORMATS, Format, fp8_pair
-from gemmlab.units.rules import fma
+from gemmlab.evidence import ASSUMED, PUBLISHED_MODEL
+from gemmlab.formats.records import E4M3, E4M3FNUZ, FORMATS, INT8, INT32, Format, fp8_pair
+from gemmlab.quant.recipes import RECIPES
+from gemmlab.units.rules import fma, integer_sum
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,6 +16,7 @@ class Device:
     """An accelerator that gemmlab emulates. Get one from `gl.device`."""
 
     profile: Profile
+    has_library: bool = True  # if not, its vendor library's refusals do not apply
     is_live = False
 
     @property
@@ -39,6 +42,9 @@ class Device:
     def recipes(self) -> tuple[str, ...]:
         """The scaling recipes that its library's scaled matmul takes."""
         scaled = self.profile.library.scaled_mm
+        if not self.has_library:
+            widths = {FORMATS[name].bits for name in self.formats}
+            return tuple(name for name, recipe in RECIPES.items() if recipe.operand_bits in widths)
         return tuple(
             dict.fromkeys(r for call in scaled.calls for r in call.recipes) if scaled else ()
         )
@@ -50,17 +56,27 @@ class Device:
 
     @property
     def modes(self) -> tuple[str, ...]:
-        """The compute modes of its library, beside "native"."""
-        return tuple(dict.fromkeys(mode.name for mode in self.profile.library.modes))
+        """Its compute modes, beside "native"."""
+        return tuple(dict.fromkeys(mode.name for mode in all_modes(self)))
 
     def __repr__(self) -> str:
-        return f"<emulated {self.title} ({self.name}): {', '.join(self.formats)}>"
+        name = self.name if self.has_library else f"{self.name}, without its library"
+        return f"<emulated {self.title} ({name}): {', '.join(self.formats)}>"
+
+
+def all_modes(device: Device) -> list[Mode]:
+    """Those of its library, and the split products that it has a unit for."""
+    matrix_units = (e for e in device.profile.units if e.unit.rule.hardware == "matrix unit")
+    taken = {name for entry in matrix_units for name in entry.formats}
+    return [*device.profile.library.modes, *(mode for mode in SPLIT_MODES if mode.to in taken)]
 
 
 def find_unit(
     device: Device, formats: tuple[Format, Format], accumulator: Format, instruction: str | None
 ) -> UnitEntry:
     """The profile's entry for these operand formats, accumulator and instruction."""
+    if INT8 in formats:
+        return _int8_unit(device, accumulator, instruction)
     for fmt in formats:
         _require_format(device, fmt)
     names = " times ".join(dict.fromkeys(fmt.name for fmt in formats))
@@ -98,6 +114,22 @@ def scalar_unit(device: Device, fmt: Format, accumulator: Format) -> UnitEntry:
         instructions=("fma",),
         rule=fma.RULE.name,
         source="IEEE 754 arithmetic outside the matrix unit",
+    )
+
+
+def _int8_unit(device: Device, accumulator: Format, instruction: str | None) -> UnitEntry:
+    if not (own := device.profile.int8_instruction):
+        raise NotModelledError(f"{device.name}'s profile has no int8 instruction: use 'ieee'")
+    if accumulator != INT32:
+        raise RefusedError(f"int8 accumulates in int32, not in {accumulator.name}")
+    is_packaged = all(entry.evidence != ASSUMED for entry in device.profile.units)
+    return UnitEntry.model_construct(
+        formats=(INT8.name,),
+        accumulator=INT32.name,
+        instructions=(choose(f"{device.name} int8 instruction", instruction or own, [own]),),
+        rule=integer_sum.RULE.name,
+        evidence=PUBLISHED_MODEL if is_packaged else ASSUMED,
+        source="the instruction's definition, without saturation",
     )
 
 

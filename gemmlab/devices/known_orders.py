@@ -12,7 +12,7 @@ from gemmlab.devices.plan import plan
 from gemmlab.devices.schema import FORMAT_VERSION, ORDER_SETS, Order, OrderSet
 from gemmlab.errors import InputError, NotModelledError
 from gemmlab.files.settings import read_record
-from gemmlab.formats.records import Format, get_format
+from gemmlab.formats.records import Format, fp8_pair, get_format
 from gemmlab.program.problem import Problem
 from gemmlab.program.schedule import Schedule
 
@@ -30,7 +30,7 @@ def schedules(device: str | os.PathLike[str] | Device, dtype: object) -> dict[st
     device : str, path or device
         An emulated one.
     dtype : str or dtype
-        The operands' format.
+        The format of the first operand. An FP8 format means the device's own of that family.
 
     Returns
     -------
@@ -41,6 +41,9 @@ def schedules(device: str | os.PathLike[str] | Device, dtype: object) -> dict[st
     if getattr(device, "is_live", False):
         raise InputError("a live device picks its own order: name its profile, such as 'h100'")
     target, fmt = registry.device(device), get_format(dtype)
+    for pair in (fp8_pair(False), fp8_pair(True)):  # e4m3 and e5m2 mean the device's own
+        if fmt.name in pair and fmt.name not in target.formats:
+            fmt = get_format(target.fp8_formats[pair.index(fmt.name)])
     if fmt.name not in target.formats:
         raise InputError(
             f"{target.name} has no unit for {fmt.name}. Choose from {', '.join(target.formats)}"

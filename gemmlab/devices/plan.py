@@ -5,12 +5,12 @@ from functools import singledispatch
 from typing import Any
 
 from gemmlab.devices import descriptions
-from gemmlab.devices.device import Device, find_scaled_unit, find_unit, scalar_unit
+from gemmlab.devices.device import Device, all_modes, find_scaled_unit, find_unit, scalar_unit
 from gemmlab.devices.scaled_rules import check_call, scaled_library
 from gemmlab.devices.schema import Mode, UnitEntry
 from gemmlab.errors import InputError, NotModelledError, RefusedError, choose
 from gemmlab.evidence import stage
-from gemmlab.formats.records import FLOAT16, FLOAT32, INT16, INT64, TF32, get_format
+from gemmlab.formats.records import FLOAT16, FLOAT32, INT8, INT16, INT64, TF32, get_format
 from gemmlab.program.conversions import Conversion, Rounding, ScaleWeights, ToInt16, WholeNumbers
 from gemmlab.program.convolution import Convolution
 from gemmlab.program.epilogue import library_steps, result_scale, scales_and_bias
@@ -18,6 +18,7 @@ from gemmlab.program.problem import Gemm, Instruction, Problem, Sum
 from gemmlab.program.program import Program
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
+from gemmlab.program.split_products import SplitProducts
 from gemmlab.units.rules import integer_sum
 from gemmlab.units.unit import Unit
 
@@ -45,6 +46,8 @@ def _gemm(problem: Gemm, device: Device) -> Program:
     formats = problem.formats if to_integers else conversion.formats
     entry = find_unit(device, formats, problem.accumulator, None)
     program = _library_program(problem, device, entry, conversion, operands)
+    if isinstance(conversion, SplitProducts):
+        return replace(program, schedule=conversion.stretched(program.schedule))
     if not to_integers:
         return program
     if program.schedule != Schedule() or problem.accumulator != FLOAT32:
@@ -80,10 +83,17 @@ def _dequantising(problem: Dequantising, device: Device) -> Program:
 
 @plan.register
 def _scaled(problem: Scaled, device: Device) -> Program:
+    if problem.a.format == INT8:  # torch has no such call, so no library's rules apply
+        device = replace(device, has_library=False)
+        if problem.scaling.inner:
+            raise NotModelledError(
+                "int8 takes one scale for a tensor, or one for each line along K"
+            )
     check_call(problem, device)
     entry = find_scaled_unit(device, problem.formats, problem.scaling.recipe.scale_format)
-    entry = entry or find_unit(device, problem.formats, FLOAT32, None)
-    schedule = _scaled_schedule(problem, entry, scaled_library(device).promote_every)
+    entry = entry or find_unit(device, problem.formats, problem.accumulator, None)
+    usual = None if problem.a.format == INT8 else scaled_library(device).promote_every
+    schedule = _scaled_schedule(problem, entry, usual)
     _check_schedule(schedule, problem, entry, device)
     # For K = 0, torch returns zeros before any scale or bias.
     steps = (scales_and_bias, result_scale) if problem.length else ()
@@ -111,6 +121,10 @@ def _conversion(problem: Gemm, device: Device) -> tuple[Conversion, dict[str, An
         if mode.to == INT16.name:
             conversion: Conversion = ToInt16((INT16, INT16))
             how = "scaled by its absmax"
+        elif mode.products > 1:
+            formats = get_format(mode.to), get_format(mode.to)
+            conversion = SplitProducts(formats, mode.rounding, mode.products)
+            how = f"in parts, for {mode.products} products in one accumulator"
         else:
             conversion = Rounding((get_format(mode.to), get_format(mode.to)), mode.rounding)
             how = mode.rounding.replace("_", " ")
@@ -127,7 +141,7 @@ def _conversion(problem: Gemm, device: Device) -> tuple[Conversion, dict[str, An
 
 
 def _find_mode(problem: Gemm, device: Device) -> Mode | None:
-    fitting = [m for m in device.profile.library.modes if problem.a.format.name in m.formats]
+    fitting = [m for m in all_modes(device) if problem.a.format.name in m.formats]
     if problem.mode is None:
         return next((mode for mode in fitting if mode.default), None)
     name = choose(f"{device.name} mode", problem.mode, (NATIVE, *device.modes))
@@ -142,7 +156,7 @@ def _find_mode(problem: Gemm, device: Device) -> Mode | None:
 
 def _check_schedule(schedule: Schedule, problem: Problem, entry: UnitEntry, device: Device) -> None:
     library, in_float16 = device.profile.library, entry.unit.accumulator == FLOAT16
-    if in_float16 and not library.float16_accumulation:
+    if in_float16 and device.has_library and not library.float16_accumulation:
         raise RefusedError(f"{library.name} on {device.name} does not accumulate in float16")
     if schedule.promote_every and (in_float16 or entry.unit.flushes):
         raise NotModelledError(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 PROFILES = Path(__file__).with_name("profiles")
 
 
-def device(name: str | os.PathLike[str] | Device) -> Device:
+def device(name: str | os.PathLike[str] | Device, *, library: bool = True) -> Device:
     """An emulated device.
 
     Parameters
@@ -29,12 +30,19 @@ def device(name: str | os.PathLike[str] | Device) -> Device:
     name : str, path or device
         A name or an alias in `gl.devices()`, or a profile's .yaml file. Whatever a profile of your
         own claims, its results are labelled assumed.
+    library : bool
+        False gives the chip without its vendor library's refusals, for a kernel of your own: any
+        recipe of scales, any sizes, and any types of output and bias.
 
     Returns
     -------
     Device
         It has `name`, `title`, `formats`, `recipes`, `modes` and `profile`.
     """
+    if not isinstance(library, bool):
+        raise InputError(f"library is True or False, not {library!r}")
+    if not library:
+        return replace(device(name), has_library=False)
     if isinstance(name, Device):
         return name
     if isinstance(name, os.PathLike) or str(name).lower().endswith((".yaml", ".yml")):

@@ -9,20 +9,26 @@ from gemmlab.errors import NotModelledError, RefusedError
 from gemmlab.formats.records import FLOAT32
 from gemmlab.program.quantised import Scaled
 
+_NO_LIBRARY = ScaledLibrary.model_construct(calls=())
+
 
 def scaled_library(device: Device) -> ScaledLibrary:
     library = device.profile.library.scaled_mm
+    if library is None and not device.has_library:
+        return _NO_LIBRARY
     if library is None:
         able = [name for name, other in packaged_devices().items() if other.recipes]
         raise RefusedError(
-            f"{device.name} has no scaled matmul: FP8 needs compute capability 8.9 or an MI300. "
-            f"Choose from {', '.join(able)}"
+            f"{device.name} has no scaled matmul: FP8 needs compute capability 8.9, MI300 or "
+            f"RDNA4. Choose from {', '.join(able)}"
         )
     return library
 
 
 def check_call(problem: Scaled, device: Device) -> None:
     """Raise RefusedError, naming the first of the library's rules that the call breaks."""
+    if not device.has_library:
+        return
     library, (a, b) = scaled_library(device), (fmt.name for fmt in problem.formats)
     calls, output, recipe = list(library.calls), problem.output, problem.scaling.recipe.name
     length, columns = problem.place.whole.right.shape

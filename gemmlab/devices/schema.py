@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gemmlab.errors import InputError, choose
 from gemmlab.files.settings import Count, FormatName, Record, Several, Whole
-from gemmlab.formats.records import INT16, get_format
+from gemmlab.formats.records import INT16, get_format, product_format
 from gemmlab.program.schedule import Schedule, get_schedule
 from gemmlab.quant.recipes import RECIPES
 from gemmlab.units.rules import get_rule
@@ -55,7 +55,7 @@ class UnitEntry(Record):
         return _make_unit(
             get_rule(self.rule),
             self.block,
-            get_format(self.accumulator),
+            product_format(self.accumulator),
             self.alignment_bits,
             self.result_bits,
             self.floor_exponent,
@@ -109,14 +109,37 @@ class Mode(Record):
     rounding: Annotated[
         Literal["nearest_even", "nearest_toward_zero", "nearest_away", "toward_zero"], _lower
     ] = "nearest_even"
+    # With 3 or 9, each operand is split into parts of that format, for so many products.
+    products: Annotated[Whole, AfterValidator(lambda n: _products(n))] = Field(
+        1, exclude_if=lambda n: n == 1
+    )
     default: bool = False
     in_torch_backward: bool = False  # PyTorch on rocBLAS picks it in a backward pass
     evidence: Label = "assumed"
     source: str = ""
 
 
+def _products(count: int) -> int:
+    if count not in (1, 3, 9):
+        raise InputError(f"a mode has 1, 3 or 9 products, not {count}")
+    return count
+
+
 def _mode_target(name: str) -> str:
     return INT16.name if name.lower() == INT16.name else get_format(name).name
+
+
+# Any kernel can split float32 operands, so every chip with such a unit has these.
+SPLIT_MODES = (
+    Mode(
+        name="3xtf32", formats=("float32",), to="tf32", rounding="nearest_away", products=3,
+        evidence="published model", source="Triton's tf32x3, on an A100 in its issue 4603",
+    ),
+    Mode(
+        name="bf16x9", formats=("float32",), to="bfloat16", products=9,
+        source="three bfloat16 parts; the order of the nine products is assumed",
+    ),
+)  # fmt: skip
 
 
 class Order(Record):
@@ -173,3 +196,5 @@ class Profile(Record):
     aliases: Several[str] = ()
     units: Several[UnitEntry] = Field(min_length=1)
     library: Library = Library()
+    # The instruction that multiplies int8 into int32, if the chip has one.
+    int8_instruction: Word = Field("", exclude_if=lambda name: not name)

@@ -48,6 +48,7 @@ class Variation(Record):
             title=self.title,
             architecture=base.architecture,
             units=tuple(units),
+            int8_instruction=base.int8_instruction,
             library=base.library.model_copy(update=given),
         )
 

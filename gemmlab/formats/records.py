@@ -82,10 +82,10 @@ E8M0 = Format(
     has_infinity=False, has_negative_zero=False, has_zero=False,
 )  # fmt: skip
 
-# Of integer units. No caller passes these.
-INT16, INT64 = (
+# Of integer units. Only products take these, and only int8 into int32 by name.
+INT8, INT16, INT32, INT64 = (
     Format(f"int{n}", f"int{n}", n, n - 1, n - 1, 2 ** (n - 1) - 1, False, False, False)
-    for n in (16, 64)
+    for n in (8, 16, 32, 64)
 )
 
 FORMATS = {
@@ -132,6 +132,12 @@ def get_format(name: object) -> Format:
     if key not in FORMATS:
         raise unknown_name("format", text, FORMATS, _ALIASES)
     return FORMATS[key]
+
+
+def product_format(name: object) -> Format:
+    """As `get_format`, and int8 and int32 too."""
+    text = getattr(name, "__name__", str(name)).strip().lower().removeprefix("torch.")
+    return {INT8.name: INT8, INT32.name: INT32}.get(text) or get_format(name)
 
 
 def fp8_pair(fnuz: bool) -> tuple[str, str]:

@@ -44,6 +44,12 @@ def round_array(
     return out
 
 
+def wrapped(x: np.ndarray, fmt: Format) -> np.ndarray:
+    """Whole numbers as an integer format holds them, modulo 2**bits; in int64."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(x).astype(np.int64).astype(fmt.name).astype(np.int64)
+
+
 def spacing_at(x: np.ndarray, fmt: Format) -> np.ndarray:
     """The gap between neighbours of `fmt` in the binade of each float64 value: one ULP."""
     binade = (x.view(np.int64) & _EXPONENT_FIELD).view(np.float64)

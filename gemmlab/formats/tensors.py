@@ -44,6 +44,11 @@ def read_values(x: object, name: str) -> tuple[np.ndarray, Format | None]:
     return np.broadcast_to(values, array.shape), fmt if typed else None
 
 
+def type_name(x: object) -> str:
+    """Such as "int8"; empty for a list or a number."""
+    return str(getattr(x, "dtype", "")).removeprefix("torch.")
+
+
 def require_dense(x: torch.Tensor, name: str) -> None:
     if x.is_meta or torch.nn.parameter.is_lazy(x):
         raise InputError(f"{name} must be a dense tensor that holds its values, and it holds none")

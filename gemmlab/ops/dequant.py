@@ -14,7 +14,7 @@ from gemmlab.ops.shapes import lower
 from gemmlab.program.conversions import ORDERS
 from gemmlab.program.operand import Operand
 from gemmlab.program.quantised import Dequantising
-from gemmlab.quant.integer_weight import IntegerWeight
+from gemmlab.quant.float_weight import read_weight
 from gemmlab.quant.quantized import Quantized
 
 
@@ -65,7 +65,7 @@ def dequant_matmul(
 def dequant_problem(
     x: object, weight: object, bias: object, order: str | None, options: Options
 ) -> Dequantising:
-    plain = IntegerWeight.of(weight)
+    plain, global_scale = read_weight(weight)
     first = read_operand(x, "x", None if options.dtype is None else get_format(options.dtype))
     if first.format.bits not in (16, 32):
         raise NotModelledError(
@@ -76,6 +76,7 @@ def dequant_problem(
         lower(first.values, plain.codes, linear=True),
         weight=plain, order=None if order is None else choose("order", order, ORDERS),
     )  # fmt: skip
+    problem = problem.with_epilogue(alpha=global_scale)
     if bias is None:
         return problem
     extra, columns = options.addend(bias, "bias", problem), len(plain.codes)

@@ -4,7 +4,7 @@ import torch
 
 from gemmlab.errors import InputError, RefusedError
 from gemmlab.exact.matmul import exact_gemm
-from gemmlab.formats.records import FLOAT32, get_format
+from gemmlab.formats.records import FLOAT32, INT8, INT32, product_format
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.formats.tensors import read_values
 from gemmlab.ops.dispatch import DeviceLike, resolve, solve
@@ -57,7 +57,9 @@ def mma(
     """
     target = resolve(device)
     first, second = read_factors(a, b, dtype)
-    output = FLOAT32 if out_dtype is None else get_format(out_dtype)
+    output = FLOAT32 if out_dtype is None else product_format(out_dtype)
+    if first.format == INT8 and output == FLOAT32:  # the default is a float unit's
+        output = INT32
     lowered = lower(first.values, second.values)
     start = None if c is None else read_operand(c, "c", output)
     addend = lower_addend(start.values, "c", lowered) if start else None
@@ -338,6 +340,8 @@ def library_problem(name: str, a: object, b: object, c: object, options: Options
             f"dense does not mix types: x is {first.format.name}, so the output cannot be "
             f"{problem.output.name}. Leave out_dtype out, or use linear"
         )
+    if first.format == INT8:
+        _check_integers(problem, read_scalar(options.beta, "beta"))
     if c is None and name not in ("addmm", "baddbmm"):
         return problem
 
@@ -347,3 +351,17 @@ def library_problem(name: str, a: object, b: object, c: object, options: Options
         raise InputError(f"dense takes a vector as its bias, not the shape {extra.values.shape}")
     addend = lower_addend(extra.values, role, lowered)
     return problem.with_addend(extra, addend, read_scalar(options.beta, "beta"))
+
+
+def _check_integers(problem: Gemm, beta: float) -> None:
+    epilogue = problem.epilogue
+    if problem.output != INT32:
+        raise RefusedError(
+            f"an int8 product is int32: for {problem.output.name}, give its scales to scaled_mm"
+        )
+    if any(x % 1 or abs(x) > INT32.max_value for x in (epilogue.alpha, beta)):
+        raise InputError(
+            f"alpha and beta of an int8 product are int32, not {epilogue.alpha}, {beta}"
+        )
+    if epilogue.activation not in (None, "relu"):
+        raise InputError(f"an int32 output takes relu, not {epilogue.activation}")

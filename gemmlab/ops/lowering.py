@@ -56,7 +56,7 @@ def operand_graph(problem: Problem, attrs: dict[str, Any]) -> Graph:
     graph = Graph()
     if isinstance(problem, Dequantising):
         weight = problem.weight
-        graph.tensor("weight", weight.codes.shape, f"int{weight.bits}")
+        graph.tensor("weight", weight.codes.shape, weight.format_name)
         graph.tensor("scale", weight.scales.shape, weight.scale_format.name)
         if weight.zeros.any():
             graph.tensor("zero_point", weight.zeros.shape, "int16")

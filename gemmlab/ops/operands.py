@@ -14,12 +14,15 @@ from gemmlab.formats.records import (
     FLOAT32,
     FLOAT64,
     FORMATS,
+    INT8,
+    INT32,
     Format,
     get_format,
+    product_format,
     storage_format,
 )
 from gemmlab.formats.rounding import require_subnormals, round_array
-from gemmlab.formats.tensors import read_values, without_repeats
+from gemmlab.formats.tensors import read_values, type_name, without_repeats
 from gemmlab.program.operand import Layout, Operand
 
 
@@ -27,6 +30,9 @@ def read_operand(x: object, name: str, fmt: Format | None) -> Operand:
     """`x` cast to `fmt`, or in its own type. A list's own type is float32, as in torch."""
     require_subnormals()
     values, own = read_values(x, name)
+    fmt = INT8 if fmt is None and type_name(x) == INT8.name else fmt
+    if fmt and fmt.is_integer:
+        return _read_integers(values, name, fmt)
     if fmt is None and own is None and hasattr(x, "dtype"):
         raise InputError(f"{name} has the type {x.dtype}: pass dtype= to cast it to a float format")
     fmt = fmt or own or FLOAT32
@@ -48,12 +54,22 @@ def read_operand(x: object, name: str, fmt: Format | None) -> Operand:
     return Operand(np.broadcast_to(stored, values.shape), fmt, None, cast_from, overflowed)
 
 
+def _read_integers(values: np.ndarray, name: str, fmt: Format) -> Operand:
+    least, most = -fmt.max_value - 1, fmt.max_value
+    if not ((values == np.rint(values)) & (values >= least) & (values <= most)).all():
+        raise InputError(
+            f"{name} must hold whole numbers from {least} to {most} to be {fmt.name}: use "
+            "gl.quantize to scale it"
+        )
+    return Operand(values.astype(fmt.carrier) + 0, fmt)
+
+
 def format_pair(dtype: object) -> list[Format | None]:
     """Each factor's format, from one format, a pair of formats, or None."""
     pair = tuple(dtype) if isinstance(dtype, tuple | list) else (dtype, dtype)
     if len(pair) != 2:
         raise InputError(f"dtype is one format or a pair of them, not {dtype!r}")
-    return [None if name is None else get_format(name) for name in pair]
+    return [None if name is None else product_format(name) for name in pair]
 
 
 def read_factors(
@@ -61,10 +77,11 @@ def read_factors(
 ) -> tuple[Operand, Operand]:
     formats = format_pair(dtype)
     first, second = read_operand(a, names[0], formats[0]), read_operand(b, names[1], formats[1])
-    if first.format != second.format and max(first.format.bits, second.format.bits) > 8:
+    can_mix = all(fmt.bits <= 8 and not fmt.is_integer for fmt in (first.format, second.format))
+    if first.format != second.format and not can_mix:
         raise RefusedError(
             f"{names[0]} is {first.format.name} and {names[1]} is {second.format.name}, but only "
-            "formats of 8 bits or fewer can be mixed: pass dtype= to cast both"
+            "float formats of 8 bits or fewer can be mixed: pass dtype= to cast both"
         )
     return first, second
 
@@ -93,16 +110,20 @@ def transposed(operand: Operand, name: str) -> Operand:
     return replace(operand, values=operand.values.swapaxes(-1, -2), layout=layout)
 
 
-def output_format(operand: Format, out_dtype: object) -> Format:
+def output_format(operand: Format, out_dtype: object, has_library: bool = True) -> Format:
     """torch's rule: the operands' type, or a wider one where the library offers it."""
-    default = operand if operand.in_torch else FLOAT32
+    default = INT32 if operand == INT8 else operand if operand.in_torch else FLOAT32
     if out_dtype is None:
         return default
     valid = [default.name, "float32"] if operand.bits == 16 else [default.name]
     if operand.bits <= 8:
         eight_bit = [f.name for f in FORMATS.values() if f.bits == 8 and f.has_zero]
         valid = ["float32", "bfloat16", "float16", *eight_bit]
-    output = storage_format(get_format(out_dtype))
+    if operand == INT8:
+        valid = [INT32.name, "float32", "bfloat16", "float16"]  # the last three need scales
+    elif not has_library and operand != FLOAT64:
+        valid = [name for name, fmt in FORMATS.items() if fmt.in_torch and fmt.has_zero][1:]
+    output = storage_format(product_format(out_dtype))
     if output.name not in valid:
         raise RefusedError(
             f"{operand.name} operands cannot give a {output.name} output. "
@@ -115,13 +136,13 @@ def accumulator_format(
     operand: Format, output: Format, accumulate: object, device: AnyDevice
 ) -> Format:
     """float32 or float64, or float16 from float16 into float16 by request or by default."""
-    wide = FLOAT64 if operand == FLOAT64 else FLOAT32
+    wide = {FLOAT64: FLOAT64, INT8: INT32}.get(operand, FLOAT32)
     all_half = operand == output == FLOAT16
     if accumulate is None:
         if all_half and isinstance(device, Device):
             return get_format(device.profile.library.float16_accumulator)
         return wide
-    wanted = get_format(accumulate)
+    wanted = product_format(accumulate)
     if wanted != wide and not (all_half and wanted == FLOAT16):
         raise RefusedError(
             f"libraries accumulate {operand.name} into {output.name} in {wide.name}, not in "

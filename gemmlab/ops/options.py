@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from gemmlab.activations import get_activation
 from gemmlab.backends.choice import AnyDevice
 from gemmlab.errors import RefusedError
-from gemmlab.formats.records import storage_format
+from gemmlab.formats.records import Format, storage_format
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.operands import (
     accumulator_format,
@@ -47,6 +47,13 @@ class Options:
     def target(self) -> AnyDevice:
         return resolve(self.device)
 
+    def output(self, operand: Format) -> Format:
+        return output_format(operand, self.out_dtype, self.has_library)
+
+    @property
+    def has_library(self) -> bool:
+        return getattr(self.target, "has_library", True)
+
     def problem(
         self, kind: type[Kind], operator: str, a: Operand, b: Operand, lowered: Lowered, **own: Any
     ) -> Kind:
@@ -55,7 +62,7 @@ class Options:
         alpha = read_scalar(self.alpha, "alpha")
         if alpha == 0 and self.fused:  # as in BLAS, the operands are then not read
             left, right = left[..., :0], right[..., :0, :]
-        output = output_format(a.format, self.out_dtype)
+        output = self.output(a.format)
         activation, fused = get_activation(self.activation), read_flag(self.fused, "fused")
         if self.mode is not None:
             own["mode"] = self.mode
@@ -70,9 +77,10 @@ class Options:
     def addend(self, c: object, name: str, problem: Problem) -> Operand:
         """c or the bias, in the operands' type or in the output's, to which `dtype` casts it."""
         is_cast = self.dtype is not None or not hasattr(c, "dtype")
+        is_cast = is_cast or problem.output.is_integer
         addend = read_operand(c, name, problem.output if is_cast else None)
         valid = dict.fromkeys([storage_format(problem.a.format).name, problem.output.name])
-        if addend.format.name not in valid:
+        if addend.format.name not in valid and (self.has_library or addend.format.bits == 64):
             raise RefusedError(
                 f"{name} is {addend.format.name}, and must be {' or '.join(valid)}: "
                 "pass dtype= to cast every operand"

@@ -15,7 +15,7 @@ from gemmlab.backends.choice import AnyDevice, backend_of
 from gemmlab.errors import InputError
 from gemmlab.evidence import Plan, weakest
 from gemmlab.formats.off_thread import to_float64
-from gemmlab.formats.records import get_format
+from gemmlab.formats.records import product_format
 from gemmlab.formats.rounding import require_subnormals
 from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
@@ -62,7 +62,11 @@ class Result:
         self.amax: torch.Tensor | None = outcome.amax
         self.device = device
         self._before_result_scale = outcome.before_result_scale
-        self._operator, self._exact, self._format = operator, exact, get_format(self.values.dtype)
+        self._operator, self._exact, self._format = (
+            operator,
+            exact,
+            product_format(self.values.dtype),
+        )
         for runs in _WATCHERS.get():
             runs.append(Run(device, self.plan))
 

@@ -5,10 +5,18 @@ from dataclasses import replace
 import torch
 
 from gemmlab.errors import InputError, RefusedError
-from gemmlab.formats.records import BFLOAT16, E2M1, FLOAT16, Format, get_format
+from gemmlab.formats.records import (
+    BFLOAT16,
+    E2M1,
+    FLOAT16,
+    INT8,
+    INT32,
+    Format,
+    product_format,
+)
 from gemmlab.formats.tensors import require_dense
 from gemmlab.ops.dispatch import DeviceLike, solve
-from gemmlab.ops.operands import format_pair, output_format, read_flag, read_operand
+from gemmlab.ops.operands import format_pair, read_flag, read_operand
 from gemmlab.ops.options import Options, ScheduleLike
 from gemmlab.ops.result import Result
 from gemmlab.ops.scales import Scale, infer_scaling, read_number, read_scale
@@ -87,9 +95,10 @@ def scaled_problem(
     formats = format_pair(options.dtype)
     first, a_scale = _read_codes(a, scale_a, "a", formats[0])
     second, b_scale = _read_codes(b, scale_b, "b", formats[1])
-    if {first.format.bits, second.format.bits} not in ({8}, {4}):
+    kinds = {(fmt.bits, fmt.is_integer) for fmt in (first.format, second.format)}
+    if len(kinds) > 1 or first.format.bits not in (8, 4):
         raise RefusedError(
-            f"scaled_mm takes two FP8 or two FP4 operands, not {first.format.name} and "
+            f"scaled_mm takes two FP8, two FP4 or two int8 operands, not {first.format.name} and "
             f"{second.format.name}: quantise or cast both to one of those"
         )
     if (first.values.ndim, second.values.ndim) != (2, 2):
@@ -98,16 +107,19 @@ def scaled_problem(
             f"{second.values.shape}"
         )
     lowered = lower(first.values, second.values)
-    if first.format == E2M1 and options.out_dtype is None:
+    if first.format in (E2M1, INT8) and options.out_dtype is None:
         options = replace(options, out_dtype=BFLOAT16)
-    output = output_format(first.format, options.out_dtype)
+    output = options.output(first.format)
+    if output == INT32:
+        raise RefusedError("a scaled product's output is a float type: for int32, use matmul")
     result = None if scale_result is None else read_number(scale_result, "scale_result")
     result = result if output.bits == 8 else None
+    mixes = first.format == INT8 or not options.has_library
     sizes = (len(first.values), *second.values.shape)
     problem = options.problem(
         Scaled, "scaled_mm", first, second, lowered,
         fast_accumulation=read_flag(use_fast_accum, "use_fast_accum"),
-        scaling=infer_scaling(a_scale, b_scale, sizes, first.format.bits, result),
+        scaling=infer_scaling(a_scale, b_scale, sizes, first.format.bits, result, mixes),
     )  # fmt: skip
     extra = None if bias is None else _read_bias(bias, output, sizes[2])
     return problem.with_addend(extra, extra.values) if extra else problem
@@ -115,9 +127,17 @@ def scaled_problem(
 
 def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tuple[Operand, Scale]:
     if isinstance(x, Quantized):
-        if x.format in INTEGER_BITS:
-            raise RefusedError(f"{name} is {x.format}: integer weights go to gl.dequant_matmul")
-        if scale is not None or fmt not in (None, get_format(x.format)):
+        is_plain_int8 = (
+            x.format == INT8.name
+            and x.zero_point is None
+            and x.scale.numel() <= x.shape[name == "b"]
+        )
+        if x.format in INTEGER_BITS and not is_plain_int8:
+            raise RefusedError(
+                f"{name} is {x.format}, and scaled_mm takes only symmetric int8 with one scale for "
+                "a line along K: other integer weights go to gl.dequant_matmul"
+            )
+        if scale is not None or fmt not in (None, product_format(x.format)):
             raise InputError(
                 f"{name} has its own scale and format: leave out scale_{name} and dtype"
             )
@@ -127,9 +147,10 @@ def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tupl
                 f"{name}'s scales are shared in blocks of {x.block}, which do not run along K: "
                 f"quantise it with axis={1 if name == 'a' else 0}"
             )
-        scales = x.scale if x.global_scale is None else [x.scale, x.global_scale]
+        scales: object = x.scale.float() if is_plain_int8 else x.scale
+        scales = scales if x.global_scale is None else [scales, x.global_scale]
         own = read_scale(scales, f"scale_{name}")._replace(tiled=False)
-        return read_operand(x.codes, name, get_format(x.format)), own
+        return read_operand(x.codes, name, product_format(x.format)), own
     if isinstance(x, torch.Tensor) and x.dtype == torch.float4_e2m1fn_x2 and x.dim() == 2:
         require_dense(x, name)
         packed = x.view(torch.uint8).cpu().numpy()

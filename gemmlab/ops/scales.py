@@ -1,5 +1,6 @@
 """Read a scaled product's scales, and tell the recipe from their types and shapes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -46,9 +47,16 @@ def read_number(value: object, name: str) -> np.ndarray:
 
 
 def infer_scaling(
-    a: Scale, b: Scale, shape: Shape, bits: int, result: np.ndarray | None
+    a: Scale, b: Scale, shape: Shape, bits: int, result: np.ndarray | None, mixes: bool
 ) -> Scaling:
-    """The first recipe that fits, in torch's order. `shape` is (M, K, N)."""
+    """The first recipe that fits, in torch's order. `shape` is (M, K, N).
+
+    With `mixes`, as in W8A8 kernels, row scales may be flat, or one number for an operand.
+    """
+    lines = (a, (shape[0], 1)), (b, (1, shape[2]))
+    is_by_line = all(s.values.shape in ((), (1,), (1, 1), (math.prod(n),), n) for s, n in lines)
+    if mixes and is_by_line and a.values.size * b.values.size > 1:
+        a, b = (_by_line(*pair) for pair in lines)
     options = _fitting_shapes(shape, bits)
     for recipe, a_shape, b_shape in options:
         first = _fit(a, recipe, a_shape, False)
@@ -84,6 +92,11 @@ def infer_scaling(
     )
     outer = [np.ones((), np.float32) if s.overall is None else s.overall for s in (a, b)]
     return Scaling(recipe, (first, second), inner, (outer[0], outer[1]), result_scale)
+
+
+def _by_line(scale: Scale, shape: Shape) -> Scale:
+    flat = np.broadcast_to(scale.values.ravel(), math.prod(shape))
+    return scale._replace(values=flat.reshape(shape))
 
 
 def _fitting_shapes(shape: Shape, bits: int) -> list[tuple[Recipe, Shape, Shape]]:

@@ -10,13 +10,12 @@ def read_schedule(schedule: object) -> Schedule:
     """As `get_schedule`, with a warning for the fields that have no effect."""
     given = get_schedule(schedule)
     used = vars(in_effect(given))
-    if idle := [f"{name}={value!r}" for name, value in vars(given).items() if value != used[name]]:
-        if given.is_split:
-            warn(f"this schedule does not use {', '.join(idle)}: it has {given}")
-        else:
-            warn(
-                f"the schedule has one chain, so it does not use {', '.join(idle)}: set splits too"
-            )
+    if idle := [name for name, value in vars(given).items() if value != used[name]]:
+        remedies = {"seed": "join='random'", "output_tile": "stagger, stream_k or a random join"}
+        needs = "; ".join(f"{name} needs {remedies.get(name, 'splits')}" for name in idle)
+        fields = ", ".join(f"{name}={getattr(given, name)!r}" for name in idle)
+        subject = "this schedule" if given.is_split else "the schedule has one chain, so it"
+        warn(f"{subject} does not use {fields}: {needs}")
     return given
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmlab.engines.cpu.elementwise import fused_multiply_add, round_to
-from gemmlab.formats.records import FLOAT16, FLOAT32, Format
-from gemmlab.formats.rounding import round_array
+from gemmlab.formats.records import FLOAT16, FLOAT32, INT64, Format
+from gemmlab.formats.rounding import round_array, wrapped
 from gemmlab.units.unit import Unit
 
 
@@ -19,24 +19,28 @@ class Arithmetic:
 
     @classmethod
     def of(cls, unit: Unit) -> "Arithmetic":
-        return cls(FLOAT32 if unit.accumulator.is_integer else unit.accumulator, unit.flushes)
+        """An int64 sum is scaled into float32 as it leaves the unit."""
+        return cls(FLOAT32 if unit.accumulator == INT64 else unit.accumulator, unit.flushes)
 
     def finish(self, values: np.ndarray) -> np.ndarray:
         """The result of one +, or one ×, in the carrier type, as this arithmetic has it.
 
         float32 has twice float16's precision and two bits more, so rounding twice changes nothing.
         """
+        if self.format.is_integer:
+            return wrapped(values, self.format)
         if self.flushes:
             values = np.where(np.abs(values) < 2.0**self.format.min_exponent, 0, values)
         return round_to(np.asarray(values), FLOAT16) if self.format == FLOAT16 else values
 
     def rounded(self, values: np.ndarray | float) -> np.ndarray:
         """Numbers from outside, such as alpha, in this format."""
-        return self.finish(round_array(np.asarray(values), self.format))
+        values = np.asarray(values)
+        return self.finish(values if self.format.is_integer else round_array(values, self.format))
 
     def multiply_add(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            if self.flushes:
+            if self.flushes or self.format.is_integer:
                 return self.finish(self.finish(a * b) + c)
             if self.format == FLOAT16:
                 # Where float64 is not exact here, the result is nowhere near a float16 tie.
@@ -51,5 +55,7 @@ class Arithmetic:
 
 
 def round_output(values: np.ndarray, output: Format) -> np.ndarray:
-    """To nearest even. An output of 8 bits saturates."""
+    """To nearest even. An output of 8 bits saturates, and an integer one wraps."""
+    if output.is_integer:
+        return wrapped(values, output)
     return round_to(values, output) if output.bits in (8, 16) else round_array(values, output)

@@ -13,6 +13,7 @@ from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import without_repeats
 from gemmlab.program.arithmetic import Arithmetic
 from gemmlab.program.quantised import Dequantising, Scaled
+from gemmlab.quant.float_weight import FloatWeight
 from gemmlab.units.unit import BlockScales
 
 ORDERS = ("before", "after")  # the sum: when an integer weight meets its scales
@@ -45,6 +46,10 @@ class Conversion:
     def apply(self, problem: Any) -> Factors:
         scales = problem.scaling.blocks if isinstance(problem, Scaled) else None
         return Factors(problem.left, problem.right, scales)
+
+    def source_positions(self, length: int) -> np.ndarray:
+        """The k that each position of the factors comes from."""
+        return np.arange(length)
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,8 @@ class ScaleWeights(Conversion):
 
     def apply(self, problem: Dequantising) -> Factors:
         weight, fmt = problem.weight, self.formats[1]
+        if isinstance(weight, FloatWeight):  # whose scales may lie outside float16's range
+            return Factors(problem.left, round_array(weight.exact(), fmt).T)
         stored = Arithmetic(fmt, self.flushes).rounded(weight.scales)
         # code - zero point has 9 bits, so float32 holds its product with a 16-bit scale exactly.
         scaled = weight.centred_codes() * np.take(stored, weight.groups, axis=1)

@@ -68,6 +68,7 @@ def _elementwise(arithmetic: Arithmetic) -> Arithmetic:
 
 def scales_and_bias(values: np.ndarray, problem: Scaled, arithmetic: Arithmetic) -> np.ndarray:
     """fma(acc, a's scale · b's, bias), or row-wise a's scale · (b's · acc) + bias."""
+    values, arithmetic = values.astype(np.float32, copy=False), Arithmetic(FLOAT32)  # an int32 too
     (a_scale, b_scale), bias = problem.scaling.outer, addend(problem.epilogue, arithmetic)
     if problem.scaling.recipe.name == "row":
         return a_scale * (b_scale * values) + bias

@@ -98,7 +98,7 @@ class Dequantising(Problem):
         described = super().describe_operands()
         described["b"].update(
             shape=list(self.weight.codes.shape),
-            format=f"int{self.weight.bits}",
+            format=self.weight.format_name,
             group_size=self.weight.group_size,
         )
         return described

@@ -209,7 +209,9 @@ def get_schedule(schedule: object) -> Schedule:
     try:
         return NAMED_SCHEDULES[choose("schedule", schedule, NAMED_SCHEDULES)]
     except InputError as error:
-        raise InputError(f"{error}, or pass gl.Schedule(splits=...)") from None
+        raise InputError(
+            f"{error}, or pass a gl.Schedule, such as one of gl.schedules(device, dtype)"
+        ) from None
 
 
 def in_effect(schedule: Schedule) -> Schedule:

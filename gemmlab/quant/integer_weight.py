@@ -70,6 +70,10 @@ class IntegerWeight:
         )
 
     @property
+    def format_name(self) -> str:
+        return f"int{self.bits}"
+
+    @property
     def groups(self) -> np.ndarray:
         runs = np.arange(self.codes.shape[1]) // self.group_size
         return runs if self.group_index is None else self.group_index

@@ -45,6 +45,7 @@ def quantize(
     target: float | None = None,
     margin: float = 0,
     power_of_two: bool = False,
+    scale_rule: str | None = None,
     two_level: bool = True,
     scale: object = None,
     amax_history: object = None,
@@ -82,6 +83,9 @@ def quantize(
     power_of_two : bool
         Round the scale up to a power of two. An "mx" scale follows the OCP rule, which may
         saturate; with this or a `target` it is rounded up, as in cuBLAS.
+    scale_rule : {"floor", "rceil", "ceil", "even"}, optional
+        For "mx", by torchao's names: OCP's rule, which is the default; cuBLAS's; amax rounded up to
+        a power of two; or Quark's, which first rounds amax to the codes' precision.
     two_level : bool
         For "nvfp4": a float32 `global_scale` above the blocks' e4m3 scales.
     scale : number, tensor or array, optional
@@ -101,7 +105,15 @@ def quantize(
         if value not in (True, False, None):
             raise InputError(f"{flag} is True or False, not {value!r}")
     if (name := str(dtype).strip().lower().removeprefix("torch.")) in INTEGER_BITS:
-        floats_only = [target, scale, amax_history, seed, margin or None, power_of_two or None]
+        floats_only = [
+            target,
+            scale,
+            scale_rule,
+            amax_history,
+            seed,
+            margin or None,
+            power_of_two or None,
+        ]
         if any(option is not None for option in floats_only) or rounding != "nearest_even":
             raise InputError(
                 f"{name} takes granularity, axis, group_size, symmetric and scale_dtype only"
@@ -118,6 +130,18 @@ def quantize(
     values = values.astype(np.float64)
     block = _block(granularity, values.shape, axis)
     _check_options(fmt, granularity, target, margin, power_of_two, scale, amax_history)
+    rule = "rceil" if power_of_two or target else "floor"
+    if scale_rule is not None:
+        rule = choose("scale_rule", scale_rule, scales.MX_RULES)
+        if (
+            granularity != "mx"
+            or scale is not None
+            or (rule != "rceil" and (power_of_two or target))
+        ):
+            raise InputError(
+                "scale_rule is for the granularity 'mx', without scale=; and only the rule 'rceil' "
+                "goes with target or power_of_two"
+            )
     margin = float(margin)  # 2**margin can overflow a narrow NumPy type
 
     global_scale = None
@@ -136,7 +160,7 @@ def quantize(
         amax = scales.block_max(np.where(np.isfinite(values), np.abs(values), 0), block)
         top = target or fmt.max_value
         if granularity == "mx":
-            block_scale = scales.mx_scale(amax, fmt, top if power_of_two else target, margin)
+            block_scale = scales.mx_scale(amax, fmt, rule, top, margin)
         elif granularity == "nvfp4":
             if two_level:
                 overall = scales.block_max(amax, None)

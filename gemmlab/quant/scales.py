@@ -8,6 +8,14 @@ from gemmlab.formats.records import E4M3, E8M0, FLOAT32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.quant.quantized import Block
 
+# The rules for an MX scale, by torchao's names.
+MX_RULES = {
+    "floor": "OCP's: amax is rounded down to a power of two, and may saturate",
+    "rceil": "cuBLAS's: amax over the largest code is rounded up to a power of two",
+    "ceil": "amax is rounded up to a power of two",
+    "even": "Quark's: amax is first rounded to the codes' precision",
+}
+
 
 def block_max(x: np.ndarray, block: Block) -> np.ndarray:
     """The largest of each block's non-negative values."""
@@ -27,13 +35,15 @@ def amax_scale(amax: np.ndarray, target: float, margin: float, power_of_two: boo
     return np.where(amax > 0, scale, 1).astype(np.float32)
 
 
-def mx_scale(amax: np.ndarray, fmt: Format, target: float | None, margin: float) -> np.ndarray:
-    """An e8m0 scale. Without a target it is OCP's, which puts amax in the format's top binade."""
+def mx_scale(amax: np.ndarray, fmt: Format, rule: str, target: float, margin: float) -> np.ndarray:
+    """An e8m0 scale by one of MX_RULES. Only "rceil" has a use for the target."""
     with np.errstate(over="ignore"):
         amax = np.clip(amax * 2.0**margin, 2.0**-300, 2.0**300)
-    if target is None:
-        scale = 2.0 ** (np.frexp(amax)[1] - math.frexp(fmt.max_value)[1])
-    else:
+    fraction, exponent = np.frexp(amax)
+    # Each of the others puts a power of two near amax at the foot of the format's top binade.
+    is_raised = {"ceil": fraction > 0.5, "even": fraction >= 1 - fmt.unit_roundoff / 2}
+    scale = 2.0 ** (exponent + is_raised.get(rule, 0) - math.frexp(fmt.max_value)[1])
+    if rule == "rceil":
         scale = _up_to_power_of_two(amax / target)
     return np.clip(scale, E8M0.min_value, E8M0.max_value).astype(np.float32)
 

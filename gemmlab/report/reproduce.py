@@ -149,7 +149,15 @@ def _arithmetic(content: Any) -> Any:
         return [_arithmetic(item) for item in content]
     if not isinstance(content, dict):
         return content
-    left_out = ("evidence", "source", "aliases", "recorded_pairs", "order_sets", "orders")
+    left_out = (
+        "evidence",
+        "source",
+        "aliases",
+        "recorded_pairs",
+        "order_sets",
+        "orders",
+        "int8_instruction",
+    )
     kept = {key: value for key, value in content.items() if not key.endswith(left_out)}
     if "modes" in kept:
         kept["modes"] = [mode for mode in kept["modes"] if mode.get("default")]

@@ -56,7 +56,8 @@ def with_evidence(device: Device, path: str | os.PathLike[str]) -> Device:
             if not entry.scale_format
         }
         units += _split(entry, {name: update for name, update in updates.items() if update})
-    return Device(device.profile.model_copy(update={"units": tuple(units), "library": library}))
+    profile = device.profile.model_copy(update={"units": tuple(units), "library": library})
+    return Device(profile, device.has_library)
 
 
 def require_evidence_for(device: Device, recording: Recording, file: str) -> None:

@@ -225,7 +225,7 @@ def test_a_tie_a_single_cause_and_no_cause_are_said_to_be_so():
     assert gl.diagnose(a, b, seen, devices=["a100", "h100"]).verdict == "explained"
 
     seen[1, 4, 31] *= 1 + 2.0**-22  # one bit of one output
-    assert gl.diagnose(a, b, seen, **on).verdict == "unexplained"
+    assert gl.diagnose(a, b, seen, **on).verdict == "correct"
     assert "about 1.03 times" in gl.diagnose(a, b, 1.03 * seen, **on).summary
     on_this_cpu = a[..., :192].float() @ b[:192].float()
     short = gl.diagnose(a[..., :200], b[:200], on_this_cpu, **on)
@@ -320,7 +320,7 @@ def test_a_correct_output_of_an_untried_device_is_not_called_a_mistake():
     live, layer = gl.live_device("cpu"), {"op": "linear", "recipe": "tensor", "out_dtype": "fp32"}
     (result,) = gl.compare(X[0], W, devices=live, **layer).results.values()
     found = gl.diagnose(X[0], W, result.values, devices=["h100", "mi300"], **layer)
-    assert found.verdict == "unexplained" and "Only h100, mi300 were tried" in found.summary
+    assert found.verdict == "correct" and "Only h100, mi300 were tried" in found.summary
 
 
 def test_diagnose_reads_types_as_people_save_them_and_names_only_a_flush_that_shows():
@@ -329,7 +329,7 @@ def test_diagnose_reads_types_as_people_save_them_and_names_only_a_flush_that_sh
     for operands in [(a.bfloat16(), b, seen.float().numpy()), (a, b.float(), seen)]:
         assert gl.diagnose(*operands, sample_work=None, **on).table.matching_share[0] == 1
     assert "is a bfloat16" in gl.diagnose(a, b.float(), seen.float(), **on).summary
-    assert gl.diagnose(a, b.float(), seen, schedule=LOSSY, **on).verdict == "unexplained"
+    assert gl.diagnose(a, b.float(), seen, schedule=LOSSY, **on).verdict == "correct"
 
     a, b = torch.ones(2, 64).half(), torch.ones(64, 2).half()
     a[0, 0] = 2.0**-24

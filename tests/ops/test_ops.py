@@ -140,7 +140,7 @@ def test_float64_errors_are_measured_from_the_exact_result_not_the_rounded_one()
         ("h100", ("e4m3", "e5m2"), {}, "published model"),
         ("b200", "e4m3", {}, "published model"),
         ("b200", "e4m3", {"instruction": "mma.sync"}, "matches hardware"),
-        ("mi300", "fp16", {}, "published model"),
+        ("mi250", "fp16", {}, "published model"),
     ],
 )
 def test_the_units_label_says_only_what_was_recorded(device, dtype, options, label):

@@ -169,7 +169,7 @@ def e8m0(*shape):
         ("h100", (24, 16), {}, "K divisible by 16, and K is 24"),
         ("h100", (16, 8), {}, "N divisible by 16"),
         ("h100", (16, 16), {"dtype": "e5m2"}, "refuses float8_e5m2 times float8_e5m2"),
-        ("h100", (16, 16), {"dtype": "fp16"}, "two FP8 or two FP4"),
+        ("h100", (16, 16), {"dtype": "fp16"}, "two FP8, two FP4 or two int8"),
         ("h100", (16, 16), {"out_dtype": "e5m2"}, "refuses a float8_e5m2 output"),
         (
             "h100",

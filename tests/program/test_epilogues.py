@@ -155,7 +155,7 @@ def test_kunlun_keeps_bfloat16_and_can_compute_float32_in_float16():
         (
             {"device": "h100", "mode": "alternate"},
             gl.InputError,
-            "Choose from native, tf32_toward_zero, tf32_ties_away$",
+            "Choose from native, tf32_toward_zero, tf32_ties_away, 3xtf32, bf16x9$",
         ),
         ({"device": "mi250", "mode": "alternate"}, gl.RefusedError, "does not take float32"),
         ({"device": "kunlun", "schedule": "sliced"}, gl.NotModelledError, "one exact sum"),

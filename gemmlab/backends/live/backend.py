@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from gemmlab.activations import ACTIVATIONS
 from gemmlab.backends.backend import Outcome
-from gemmlab.backends.live import convolution, dequant, gemm, scaled
+from gemmlab.backends.live import convolution, dequant, gemm, integer, scaled
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.errors import NotModelledError
@@ -50,6 +50,8 @@ class Live:
                 "a live library picks its own schedule: leave schedule= out, or narrow the choice "
                 "with gl.live_device(..., reduced_precision_reduction=False)"
             )
+        if problem.a.format.is_integer:
+            return integer.run(problem, self.device)
         return _RUNNERS.get(type(problem), gemm.run)(problem, self.device)
 
     def run_auxiliary(self, operation: Auxiliary) -> Outcome:

@@ -2,7 +2,8 @@ format_version: 1
 name: a100
 title: NVIDIA A100
 architecture: Ampere
-aliases: [Ampere, A2, A10, A30, A40, A800, RTX 3090, RTX A6000, A10G, A16, RTX 3050, RTX 3060,
+aliases: [Ampere, A2, A10, A30, A40, A800, RTX 3090, RTX A6000, A10G, A16, RTX 2050,
+          RTX 3050, RTX 3060,
           RTX 3070, RTX 3080, RTX A2000, RTX A4000, RTX A4500, RTX A5000, RTX A5500, sm_80, sm_86]
 
 units:
@@ -42,6 +43,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: mma.sync
 
 library:
   name: cuBLAS

@@ -102,6 +102,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: tcgen05
 
 library:
   name: cuBLAS

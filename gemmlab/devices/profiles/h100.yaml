@@ -76,6 +76,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: wgmma
 
 library:
   name: cuBLAS

@@ -21,6 +21,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: exact
 
 library:
   name: no library

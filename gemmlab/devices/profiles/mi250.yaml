@@ -28,6 +28,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: mfma
 
 library:
   name: rocBLAS

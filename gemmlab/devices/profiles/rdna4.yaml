@@ -29,6 +29,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: wmma
 
 library:
   name: rocBLAS and hipBLASLt

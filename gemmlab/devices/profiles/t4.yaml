@@ -34,6 +34,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: mma.sync
 
 library:
   name: cuBLAS

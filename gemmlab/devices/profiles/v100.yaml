@@ -33,6 +33,7 @@ units:
     rule: fma
     evidence: published model
     source: IEEE 754 fused multiply-add
+int8_instruction: dp4a
 
 library:
   name: cuBLAS

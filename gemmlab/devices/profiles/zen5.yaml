@@ -29,8 +29,8 @@ library:
     - name: promoted every 512
       formats: [bfloat16]
       schedule: {promote_every: 512}
-      source: torch 2.13 on that EPYC, at K = 1024
+      source: torch 2.13 on an EPYC of family 26, at K = 1024
     - name: promoted every 1024
       formats: [bfloat16]
       schedule: {promote_every: 1024}
-      source: torch 2.13 on that EPYC, at K = 4096
+      source: torch 2.13 on an EPYC of family 26, at K = 4096

@@ -8,6 +8,7 @@ from gemmlab.batches import flatten, product_shape
 from gemmlab.engines.cpu.driver import WIDTH, Packing, Settings, compiled_driver
 from gemmlab.engines.cpu.micro_kernel import micro_kernel
 from gemmlab.formats.records import TF32, Format
+from gemmlab.formats.rounding import wrapped
 from gemmlab.threads import run_ranges, thread_count
 from gemmlab.units.rule import NarrowRange
 from gemmlab.units.unit import BlockScales, Unit
@@ -35,7 +36,7 @@ def run_chain(
     if result.size == 0 or length == 0:
         return result
     if callable(unit.rule.fast):
-        return result + unit.rule.fast(a, b)
+        return wrapped(result + unit.rule.fast(a, b), unit.accumulator)
 
     piece_scales = (np.empty((0, 0), carrier),) * 2
     if scales and unit.scale_format:

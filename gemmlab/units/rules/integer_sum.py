@@ -1,11 +1,18 @@
-"""Rule I: whole numbers are multiplied and added exactly."""
+"""Rule I: whole numbers are multiplied and added exactly. The accumulator wraps round."""
 
 import numpy as np
 
-from gemmlab.formats.records import INT64
+from gemmlab.formats.records import INT32, INT64
+from gemmlab.units.exact import Product
 from gemmlab.units.rule import Description, Parameters, Reading, Rule
+from gemmlab.units.unit import Unit
 
 _EXACT_RUN = 1 << 22  # float64 holds the sum of this many products of int16 exactly
+
+
+def _exact(unit: Unit, products: list[Product], c: float) -> float:
+    half = 1 << unit.accumulator.bits - 1
+    return (int(c) + int(products[0].exact) + half) % (2 * half) - half
 
 
 def _multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -18,10 +25,10 @@ RULE = Rule(
     name="integer_sum",
     letter="I",
     hardware="matrix unit",
-    parameters=Parameters(block=(1,), accumulator=(INT64,)),
+    parameters=Parameters(block=(1,), accumulator=(INT32, INT64)),
     takes=lambda unit, fmt: fmt.is_integer and fmt.bits <= 16,
     reading=lambda fmt: Reading(),
-    exact=lambda unit, products, c: int(c) + int(products[0].exact),
+    exact=_exact,
     fast=_multiply,
     block_error=lambda unit: 0.0,
     probe_blocks=lambda ends: (),
