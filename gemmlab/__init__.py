@@ -25,7 +25,9 @@ if TYPE_CHECKING:  # for editors, which do not run `__getattr__`
     from gemmlab.devices.registry import device, devices
     from gemmlab.files.tensors import load_tensors
     from gemmlab.formats.cast import cast
-    from gemmlab.models.mode import emulate
+    from gemmlab.models.emulation import emulate
+    from gemmlab.models.evaluate import evaluate
+    from gemmlab.ops.attention import attention
     from gemmlab.ops.convolution import conv2d, conv_transpose2d
     from gemmlab.ops.dequant import dequant_matmul
     from gemmlab.ops.gemm import addmm, baddbmm, dense, exact_matmul, linear, matmul, mma
@@ -51,6 +53,7 @@ _HOMES = {
     "Result": "ops.result",
     "Schedule": "program.schedule",
     "addmm": "ops.gemm",
+    "attention": "ops.attention",
     "baddbmm": "ops.gemm",
     "bounds": "analysis.bounds",
     "cast": "formats.cast",
@@ -63,7 +66,8 @@ _HOMES = {
     "devices": "devices.registry",
     "diagnose": "analysis.diagnose",
     "draw": "analysis.families",
-    "emulate": "models.mode",
+    "emulate": "models.emulation",
+    "evaluate": "models.evaluate",
     "exact_matmul": "ops.gemm",
     "explain": "analysis.explain",
     "linear": "ops.gemm",

@@ -20,7 +20,9 @@ def compiled(function: Callable[..., Any], *signatures: Any, as_ufunc: bool = Fa
     """
     import numba  # not at the top: `import gemmlab` loads this file, and must stay quick
 
-    compiler: Any = numba.vectorize if as_ufunc else partial(numba.njit, nogil=True)
+    compiler: Any = (
+        numba.vectorize if as_ufunc else partial(numba.njit, nogil=True, error_model="numpy")
+    )
     with uninterrupted():
         try:
             return compiler(list(signatures), cache=True)(function)

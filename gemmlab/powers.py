@@ -24,3 +24,13 @@ def scalar_exp() -> Callable[[np.ndarray], np.ndarray]:
 
 def _exp(x: float) -> float:
     return math.exp(x)
+
+
+@cache
+def scalar_exp2() -> Callable[[np.ndarray], np.ndarray]:
+    """The C library's float64 exp2 for each element, rounded to the array's own type."""
+    return compiled(_exp2, "float32(float32)", "float64(float64)", as_ufunc=True)
+
+
+def _exp2(x: float) -> float:
+    return np.exp2(np.float64(x))

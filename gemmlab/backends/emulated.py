@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gemmlab.backends.backend import Outcome
+from gemmlab.devices.attention import plan_attention
 from gemmlab.devices.device import Device, scalar_unit
 from gemmlab.devices.plan import plan
 from gemmlab.engines.cpu.chain import run_chain
@@ -15,10 +16,12 @@ from gemmlab.errors import warn
 from gemmlab.evidence import ASSUMED
 from gemmlab.formats.tensors import to_tensor
 from gemmlab.program import auxiliary
+from gemmlab.program.attention import Attention
 from gemmlab.program.epilogue import scales_and_bias
 from gemmlab.program.executor import OUTPUT, STAGES, execute
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Scaled
+from gemmlab.program.tiled_attention import LOGSUMEXP, TiledAttention
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,17 @@ class Emulated:
     ) -> dict[str, np.ndarray]:
         found = execute(plan(problem, self.device), self.engine, stages)
         return {name: values.astype(np.float64) for name, values in found.items()}
+
+    def run_attention(self, problem: Attention) -> Outcome:
+        chain, description = plan_attention(problem, self.device)
+        found = TiledAttention(problem, chain, self.engine).run()
+        values = to_tensor(found[OUTPUT], problem.output)
+        return Outcome(values, description, logsumexp=found[LOGSUMEXP])
+
+    def record_attention_stages(self, problem: Attention) -> dict[str, np.ndarray]:
+        chain, _ = plan_attention(problem, self.device)
+        found = TiledAttention(problem, chain, self.engine, records_stages=True).run()
+        return {stage: found[stage].astype(np.float64) for stage in STAGES}
 
 
 def _is_fixed(problem: Scaled) -> bool:

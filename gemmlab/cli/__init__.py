@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gemmlab
-from gemmlab.cli import analyses, checks, hardware, reports
+from gemmlab.cli import analyses, checks, evaluate, hardware, reports
 from gemmlab.errors import GemmlabError, InputError, first_line, warn
 
 
@@ -70,6 +70,6 @@ def _parser() -> argparse.ArgumentParser:
         sub.register("action", None, _StoreLast)
         return sub.add_argument
 
-    for group in (reports, analyses, hardware, checks):
+    for group in (reports, analyses, evaluate, hardware, checks):
         group.add_commands(command)
     return parser

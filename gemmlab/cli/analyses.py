@@ -93,7 +93,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     devices, (a, b, options) = _devices(arguments), _computation(arguments)
     limits = {"atol": arguments.atol, "rtol": arguments.rtol}
     options["schedules"] = "known" if arguments.known_orders else None
-    return _print(gemmlab.compare(a, b, devices=devices, **limits, **options), arguments)
+    return print_answer(gemmlab.compare(a, b, devices=devices, **limits, **options), arguments)
 
 
 def _explain(arguments: argparse.Namespace) -> int:
@@ -101,7 +101,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if element and re.fullmatch(r"\s*-?\d+(\s*,\s*-?\d+)*\s*", element):
         element = whole_numbers(element, "--element")
     device, (a, b, options) = one_device(arguments), _computation(arguments)
-    return _print(gemmlab.explain(a, b, device=device, element=element, **options), arguments)
+    return print_answer(gemmlab.explain(a, b, device=device, element=element, **options), arguments)
 
 
 def _tolerance(arguments: argparse.Namespace) -> int:
@@ -118,7 +118,7 @@ def _tolerance(arguments: argparse.Namespace) -> int:
         _note("--inputs is not used, as the operands come from the files")
     if arguments.against.lower().partition(":")[0] in ("cpu", "cuda"):
         options["against"] = gemmlab.live_device(arguments.against)
-    return _print(gemmlab.tolerance(a, b, devices=devices, shape=shape, **options), arguments)
+    return print_answer(gemmlab.tolerance(a, b, devices=devices, shape=shape, **options), arguments)
 
 
 def _diagnose(arguments: argparse.Namespace) -> int:
@@ -128,7 +128,7 @@ def _diagnose(arguments: argparse.Namespace) -> int:
             "the files hold no tensor named output, out or y: name it with --operands output=NAME"
         )
     devices = files(arguments.devices) if arguments.devices else None
-    return _print(gemmlab.diagnose(a, b, devices=devices, **options), arguments)
+    return print_answer(gemmlab.diagnose(a, b, devices=devices, **options), arguments)
 
 
 def _devices(arguments: argparse.Namespace) -> list[Any]:
@@ -185,7 +185,7 @@ def _note(text: str) -> None:
     print(f"gemmlab: {text}", file=sys.stderr)
 
 
-def _print(answer: Any, arguments: argparse.Namespace) -> int:
+def print_answer(answer: Any, arguments: argparse.Namespace) -> int:
     print(json.dumps(answer.to_dict(), indent=1, ensure_ascii=False) if arguments.json else answer)
     if arguments.plot:
         try:

@@ -1,6 +1,5 @@
 """torch's operators that multiply matrices, each in terms of gemmlab's."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,15 +7,13 @@ import torch
 from torch._prims_common import suggest_memory_format
 
 from gemmlab.errors import NotModelledError
+from gemmlab.models import attention, grouped
+from gemmlab.models.run import Run
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.gemm import addmm, baddbmm, matmul
 from gemmlab.ops.scaled import scaled_mm
 
 Tensor = torch.Tensor
-
-
-# Calls one of gemmlab's operators on the device, under torch's flags, and gives its values.
-Run = Callable[..., Tensor]
 
 
 def _product(*ranks: int) -> Callable[..., Tensor]:
@@ -175,65 +172,6 @@ def _convolution_backward(
     return dx, dw, grad.sum((0, 2, 3)) if wanted[2] else None
 
 
-def _scores(
-    run: Run, q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, scale: float
-) -> Tensor:
-    scores = run(matmul, q, k.mT, out_dtype=torch.promote_types(q.dtype, torch.float32)) * scale
-    if is_causal:
-        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return scores if mask is None else scores + mask
-
-
-def _attention(
-    run: Run,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """As flash attention over one block of keys: float32 scores, weights in the operands' type."""
-    if dropout:
-        raise NotModelledError("dropout inside the kernel is not modelled")
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = _scores(
-        run, q, k, is_causal, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale
-    )
-    top = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
-    weights = (scores - top).exp()
-    total = weights.sum(-1, keepdim=True)
-    total = total.masked_fill(total == 0, 1)  # a row that the mask hides gives zeros
-    out = run(matmul, weights.to(q.dtype), v, out_dtype=scores.dtype) / total
-    return torch.empty_like(q).copy_(out), (top + total.log())[..., 0]
-
-
-def _attention_backward(
-    run: Run,
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    dropout: float,
-    is_causal: bool,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, ...]:
-    heads, wide = k.shape[1], logsumexp.dtype
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    k, v = (x.repeat_interleave(q.shape[1] // heads, 1) for x in (k, v))
-    weights = (_scores(run, q, k, is_causal, attn_mask, scale) - logsumexp[..., None]).exp()
-    along = (grad.to(wide) * out.to(wide)).sum(-1, keepdim=True)
-    dscores = (weights * (run(matmul, grad, v.mT, out_dtype=wide) - along)).to(q.dtype)
-    dq = run(matmul, dscores, k, out_dtype=wide) * scale
-    dk = run(matmul, dscores.mT, q, out_dtype=wide) * scale
-    dv = run(matmul, weights.to(q.dtype).mT, grad, out_dtype=wide)
-    return dq.to(q.dtype), *(d.unflatten(1, (heads, -1)).sum(2).to(q.dtype) for d in (dk, dv))
-
-
 # By aten's names. An in-place form, such as addmm_, goes by the name without its underscore.
 CALLS: dict[str, Callable[..., Any]] = {
     "mm": _product(2, 2),
@@ -248,9 +186,12 @@ CALLS: dict[str, Callable[..., Any]] = {
     "_addmm_activation": _addmm_activation,
     "_scaled_mm": _scaled,
     "_scaled_mm_v2": _scaled_v2,
+    "_grouped_mm": grouped.plain,
+    "_scaled_grouped_mm": grouped.scaled,
+    "_scaled_grouped_mm_v2": grouped.scaled_v2,
     "convolution": _convolution,
     "_convolution": _convolution,
     "convolution_backward": _convolution_backward,
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.forward,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.backward,
 }

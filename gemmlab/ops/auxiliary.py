@@ -15,13 +15,14 @@ from gemmlab.limits import require_room
 from gemmlab.ops.batch_norm import VECTORS, Statistics
 from gemmlab.ops.dispatch import DeviceLike, resolve
 from gemmlab.ops.lowering import Graph
+from gemmlab.ops.reference import Reference
 from gemmlab.ops.result import Result
 from gemmlab.program.auxiliary import Auxiliary
 from gemmlab.program.operand import Operand
 
 
 @dataclass(frozen=True)
-class AuxiliaryReference:
+class AuxiliaryReference(Reference):
     """torch's function in float64, except that an average starts from the exact sum."""
 
     operation: Auxiliary

@@ -22,7 +22,7 @@ from gemmlab.ops.geometry import output_channels, read_axes, read_sizes
 from gemmlab.ops.lowering import Graph, add_product
 from gemmlab.ops.operands import read_factors, read_flag
 from gemmlab.ops.options import Options, ScheduleLike
-from gemmlab.ops.reference import ProductReference
+from gemmlab.ops.reference import ProductReference, Reference
 from gemmlab.ops.result import Result
 from gemmlab.ops.shapes import Lowered
 from gemmlab.program.auxiliary import Auxiliary
@@ -135,7 +135,7 @@ def conv_transpose2d(
 
 
 @dataclass(frozen=True)
-class NormalisedReference:
+class NormalisedReference(Reference):
     """A convolution, then batch norm, and then the convolution's activation."""
 
     convolution: Convolution

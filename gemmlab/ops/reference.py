@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gemmlab.activations import activate
+from gemmlab.backends.backend import Backend
 from gemmlab.batches import product_shape
 from gemmlab.exact.matmul import exact_gemm
 from gemmlab.program.problem import Arrays, Problem
@@ -21,6 +22,10 @@ class Reference(Protocol):
 
     def scale(self) -> np.ndarray:
         """The sum of the magnitudes of each output's terms, such as |A||B|."""
+
+    def record_stages(self, backend: Backend) -> Arrays:
+        """The output if all after a stage were exact; empty if the stages cannot be told apart."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,6 @@ class ProductReference:
             return {"scale": scale}
 
         return self.problem.assemble(of_part)["scale"]
+
+    def record_stages(self, backend: Backend) -> Arrays:
+        return backend.record_stages(self.problem)

@@ -21,7 +21,7 @@ from gemmlab.formats.tensors import read_values
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import change
 from gemmlab.metrics.summary import Errors, html_table, summarise, ulp_errors
-from gemmlab.ops.reference import ProductReference, Reference
+from gemmlab.ops.reference import Reference
 from gemmlab.program.executor import STAGES, UNSEEN
 
 
@@ -62,6 +62,7 @@ class Result:
         self.amax: torch.Tensor | None = outcome.amax
         self.device = device
         self._before_result_scale = outcome.before_result_scale
+        self._logsumexp = outcome.logsumexp
         self._operator, self._exact, self._format = (
             operator,
             exact,
@@ -116,10 +117,8 @@ class Result:
             exactly, and the schedule's is that of joining them.
         """
         require_room("these stages", 120 * self.values.numel(), 0)
-        exact, after = self._exact, {}
         # float64 has no wider type to hold its stages.
-        if isinstance(exact, ProductReference) and self._format.bits < 64:
-            after = backend_of(self.device).record_stages(exact.problem)
+        after = self._exact.record_stages(backend_of(self.device)) if self._format.bits < 64 else {}
         if not after:
             return {UNSEEN: torch.as_tensor(self._error())}
         reference = self.reference.numpy()

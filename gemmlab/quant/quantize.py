@@ -14,6 +14,7 @@ from gemmlab.formats.records import E2M1, E4M3, E8M0, FLOAT32, FORMATS, Format, 
 from gemmlab.formats.rounding import require_subnormals, round_array, spacing_at
 from gemmlab.formats.tensors import read_values, require_room_to_copy, to_tensor
 from gemmlab.quant import scales
+from gemmlab.quant.fast_codes import Codes, finite_amax, nearest_codes
 from gemmlab.quant.integer_weight import INTEGER_BITS
 from gemmlab.quant.integers import quantize_integers
 from gemmlab.quant.quantized import Block, Quantized, block_along, scale_shape, spread
@@ -127,8 +128,9 @@ def quantize(
     fmt, granularity = _format_and_granularity(dtype, granularity)
     values, _ = read_values(x, "x")
     require_room_to_copy("x", values.size, 40)
-    values = values.astype(np.float64)
     block = _block(granularity, values.shape, axis)
+    amax = finite_amax(values, block)
+    is_fast = amax is not None and rounding == "nearest_even" and seed is None
     _check_options(fmt, granularity, target, margin, power_of_two, scale, amax_history)
     rule = "rceil" if power_of_two or target else "floor"
     if scale_rule is not None:
@@ -157,7 +159,9 @@ def quantize(
             scale, GRANULARITIES[granularity][0], scale_shape(block, values.shape)
         )
     else:
-        amax = scales.block_max(np.where(np.isfinite(values), np.abs(values), 0), block)
+        if amax is None:
+            sizes = np.where(np.isfinite(values), np.abs(values, dtype=np.float64), 0)
+            amax = scales.block_max(sizes, block)
         top = target or fmt.max_value
         if granularity == "mx":
             block_scale = scales.mx_scale(amax, fmt, rule, top, margin)
@@ -170,24 +174,41 @@ def quantize(
             block_scale = scales.amax_scale(_delayed(amax_history, amax), top, margin, power_of_two)
 
     divisor = block_scale.astype(np.float64) * float(global_scale or 1)
-    with np.errstate(over="ignore"):
-        scaled = np.asarray(values / spread(divisor, block, values.shape))
-    if not fmt.has_nan and (nan := np.isnan(values)).any():
-        block_scale = np.where(scales.block_max(nan, block), np.float32(np.nan), block_scale)
-        scaled[nan] = 0
-    codes = cast(scaled, fmt, rounding=rounding, overflow="saturate", seed=seed)
-    rounds_in = fmt.max_value + spacing_at(np.array(fmt.max_value), fmt) / 2
+    if is_fast:
+        found = nearest_codes(values, divisor, block, fmt)
+    else:
+        found = _plain_codes(values, divisor, block, fmt, rounding, seed)
+        if not fmt.has_nan and (nan := np.isnan(values)).any():
+            block_scale = np.where(scales.block_max(nan, block), np.float32(np.nan), block_scale)
     quantized = Quantized(
-        codes,
+        found.codes,
         to_tensor(block_scale, GRANULARITIES[granularity][0]),
         fmt.name,
         block,
         None if global_scale is None else torch.as_tensor(global_scale),
-        saturated=int((np.abs(scaled) > rounds_in).sum()),
-        underflowed=int(((to_float32(codes) == 0) & (np.abs(values) > 0)).sum()),
+        saturated=found.saturated,
+        underflowed=found.underflowed,
     )
     _name_unused(quantized, asked_granularity, axis, two_level)
     return quantized
+
+
+def _plain_codes(
+    values: np.ndarray,
+    divisor: np.ndarray,
+    block: Block,
+    fmt: Format,
+    rounding: str,
+    seed: int | None,
+) -> Codes:
+    with np.errstate(over="ignore"):
+        scaled = np.asarray(values.astype(np.float64) / spread(divisor, block, values.shape))
+    if not fmt.has_nan:
+        scaled[np.isnan(values)] = 0
+    codes = cast(scaled, fmt, rounding=rounding, overflow="saturate", seed=seed)
+    rounds_in = fmt.max_value + spacing_at(np.array(fmt.max_value), fmt) / 2
+    underflowed = (to_float32(codes) == 0) & (np.abs(values) > 0)
+    return Codes(codes, int((np.abs(scaled) > rounds_in).sum()), int(underflowed.sum()))
 
 
 def _name_unused(result: Quantized, granularity: str | None, axis: object, two_level: bool) -> None:

@@ -10,7 +10,7 @@ from gemmlab.analysis.rows import Devices, as_devices, whole_number
 from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.files.extract import DEFAULT_TEXT, load_model
 from gemmlab.metrics.summary import normwise
-from gemmlab.models.mode import emulate
+from gemmlab.models.emulation import emulate
 from gemmlab.ops.gemm import matmul
 from gemmlab.studies.tabulate import Rows
 

@@ -134,8 +134,11 @@ def test_the_method_defines_just_the_terms_that_its_rules_use(device, no_renderi
 
 @pytest.mark.network
 def test_a_real_model_drifts_between_gpus_by_about_its_own_rounding(smollm2, no_rendering):
-    shown = run_here(ROOT / "notebooks" / "model_drift.ipynb", {"tokens": 12})
-    logits = pd.read_csv(io.StringIO(shown[-2][1][outputs.METADATA]["csv"]))
+    parameters = {"device": "mi300", "tokens": 12, "recipes": ["row"], "noise_runs": 1}
+    shown = run_here(ROOT / "notebooks" / "model_drift.ipynb", parameters)
+    tables = [data[outputs.METADATA] for _, data in shown if "csv" in data[outputs.METADATA]]
+    quality, *_, logits = (pd.read_csv(io.StringIO(table["csv"])) for table in tables)
+    assert quality.device.tolist() == ["mi300", "h100"] and (quality.kl > 0).all()
     assert logits.distance[0] == 0 and (logits.distance[1:] > 0).all()
     assert (logits.distance < 3 * logits.normwise).all() and (logits.normwise < 0.1).all()
 

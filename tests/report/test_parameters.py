@@ -38,7 +38,7 @@ def test_each_notebook_takes_the_reports_devices():
         overrides={"studies": [p.stem for p in ROOT.glob("notebooks/*.ipynb")]},
     )
     for notebook in job.notebooks:
-        if notebook.name in ("tour", "model_drift"):  # these are not about the report's device
+        if notebook.name == "tour":  # it is not about the report's device
             continue
         assert {"device", "devices", "compared"} & set(notebook.parameters)
 

@@ -10,11 +10,12 @@ from torch.nn import functional
 
 from gemmlab.activations import ACTIVATIONS
 from gemmlab.backends.backend import Outcome
-from gemmlab.backends.live import convolution, dequant, gemm, integer, scaled
+from gemmlab.backends.live import attention, convolution, dequant, gemm, integer, scaled
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.errors import NotModelledError
 from gemmlab.evidence import MEASURED
+from gemmlab.program.attention import Attention
 from gemmlab.program.auxiliary import BINARY, Auxiliary
 from gemmlab.program.convolution import Convolution
 from gemmlab.program.problem import Instruction, Problem
@@ -63,6 +64,12 @@ class Live:
 
     def record_stages(self, problem: Problem) -> dict[str, np.ndarray]:
         """A real device shows only its output."""
+        return {}
+
+    def run_attention(self, problem: Attention) -> Outcome:
+        return attention.run(problem, self.device)
+
+    def record_attention_stages(self, problem: Attention) -> dict[str, np.ndarray]:
         return {}
 
 

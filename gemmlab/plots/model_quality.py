@@ -1,0 +1,42 @@
+"""A model's quality under each recipe, on each device."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from gemmlab.plots import style
+
+_PANELS = [
+    ("kl", "kl_error", "KL divergence from float32 (nats)"),
+    ("perplexity_ratio", "perplexity_ratio_error", "perplexity, over float32's"),
+    ("top1_agreement", "top1_error", "top-1 agreement"),
+]
+_GREY = "#d0d0d0"
+
+
+def model_quality(table: pd.DataFrame) -> Figure:
+    """`table` is that of `evaluate`. Rows without numbers are left out."""
+    table = style.rows_to_draw(table[np.isfinite(table.kl)], ["kl"], ["device", "recipe"])
+    recipes, devices = list(table.recipe.unique()), style.groups(table, "device")
+    with style.styled():
+        height = 0.3 + len(recipes) * max(0.25, 0.1 * len(devices))
+        figure, axes = style.panels(len(_PANELS), height, 3, sharey=True)
+        for ax, (value, error, label) in zip(axes, _PANELS, strict=True):
+            for i, (_, rows) in enumerate(devices):
+                levels = rows.recipe.map(recipes.index) + 0.7 * ((i + 0.5) / len(devices) - 0.5)
+                look = style.series_look(i, 0)
+                look.update(linestyle="")
+                ax.errorbar(rows[value], levels, xerr=rows[error], elinewidth=0.8, **look)
+            ax.set(xlabel=label, ylim=(len(recipes) - 0.5, -0.5))
+            ax.grid(visible=False, axis="y")
+        axes[0].set_yticks(range(len(recipes)), map(style.literal, recipes))
+        axes[0].set_xscale("log" if (table.kl > 0).all() else "linear")
+        axes[1].axvline(1, color="k", linewidth=0.7)
+        for level, first in enumerate(table.drop_duplicates("recipe").itertuples()):
+            span = max(first.kl - first.noise_floor, first.kl / 10), first.kl + first.noise_floor
+            axes[0].fill_betweenx([level - 0.42, level + 0.42], *span, color=_GREY, lw=0)
+        band = [Patch(color=_GREY, label="noise floor")] if table.noise_floor.notna().any() else []
+        style.add_legend(figure, [f"{name} (emulated)" for name, _ in devices], [], band)
+    figure.rows = table
+    return figure

@@ -1,0 +1,118 @@
+"""The compiled twins of `quantize`'s two passes, for a large matrix of finite float32 values."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import types
+
+from gemmlab.compiling import compiled
+from gemmlab.formats.records import Format
+from gemmlab.formats.tensors import torch_dtype
+from gemmlab.quant.quantized import Block
+from gemmlab.quant.scales import block_max
+from gemmlab.threads import run_ranges
+
+_WORTH_COMPILING = 1 << 15  # elements
+_COST = 32  # of an element, in multiply-adds
+
+
+class Codes(NamedTuple):
+    codes: torch.Tensor
+    saturated: int
+    underflowed: int
+
+
+def finite_amax(values: np.ndarray, block: Block) -> np.ndarray | None:
+    """Each block's largest magnitude, in float64; None if these values must take the plain path."""
+    is_matrix = values.ndim == 2 and values.dtype == np.float32 and values.flags.c_contiguous
+    if not is_matrix or values.size < _WORTH_COMPILING:
+        return None
+    height, width = block or values.shape
+    of_runs = np.empty((len(values), -(-values.shape[1] // width)), np.float32)
+    _compiled()[0](values.view(np.int32), width, of_runs.view(np.int32))
+    amax = block_max(of_runs, block and (height, 1))
+    return amax.astype(np.float64) if np.isfinite(amax).all() else None
+
+
+def nearest_codes(values: np.ndarray, divisor: np.ndarray, block: Block, fmt: Format) -> Codes:
+    """Each value over its block's divisor, rounded to nearest even, saturating."""
+    height, width = block or values.shape
+    divisors = np.atleast_2d(divisor)[np.arange(len(values)) // height]
+    words, counts = np.empty(values.shape, np.uint8), np.zeros((len(values), 2), np.int64)
+    limits = fmt.min_exponent, fmt.fraction_bits, fmt.max_value, fmt.has_negative_zero
+
+    def task(first: int, last: int) -> None:
+        rows = slice(first, last)
+        _compiled()[1](values[rows], divisors[rows], width, words[rows], counts[rows], *limits)
+
+    run_ranges(task, len(values), _COST * values.size)
+    saturated, underflowed = counts.sum(0).tolist()
+    if fmt.in_torch:
+        return Codes(torch.from_numpy(words).view(torch_dtype(fmt)), saturated, underflowed)
+    binade, fraction = np.divmod(np.arange(128), 1 << fmt.fraction_bits)
+    significand = fraction + (binade > 0) * (1 << fmt.fraction_bits)
+    sizes = np.ldexp(significand * fmt.min_value, np.maximum(binade - 1, 0)).astype(np.float32)
+    levels = np.concatenate([sizes, -sizes])
+    return Codes(torch.from_numpy(levels[words]), saturated, underflowed)
+
+
+def _largest_of_runs(words: Any, width: int, out: Any) -> None:
+    """Magnitudes order as their words do, with infinity and NaN above all."""
+    for row in range(out.shape[0]):
+        for number in range(out.shape[1]):
+            run, largest = words[row, number * width : (number + 1) * width], np.int32(0)
+            for i in range(len(run)):
+                largest = max(largest, np.int32(run[i] & 0x7FFFFFFF))
+            out[row, number] = largest
+
+
+def _encode(
+    values: Any,
+    divisors: Any,
+    width: int,
+    words: Any,
+    counts: Any,
+    min_exponent: int,
+    fraction_bits: int,
+    largest: float,
+    has_negative_zero: bool,
+) -> None:
+    """A word is the sign in bit 7, and below it the magnitude's number among the format's values.
+
+    Adding a float64 whose last bit is the format's rounds a magnitude, and leaves the count of such
+    bits at the low end of the sum. Each binade above the least adds 2**fraction_bits values.
+    """
+    least_field = min_exponent + 1023
+    rounds_in = largest + 2.0 ** (np.floor(np.log2(largest)) - fraction_bits - 1)
+    for row in range(values.shape[0]):
+        saturated = underflowed = 0
+        for number in range(divisors.shape[1]):
+            span, divisor = slice(number * width, (number + 1) * width), divisors[row, number]
+            run, out = values[row, span], words[row, span]
+            for i in range(len(run)):
+                scaled = np.float64(run[i]) / divisor
+                size = min(abs(scaled), largest)
+                field: Any = max(np.float64(size).view(np.int64) >> 52, least_field)
+                shifter = np.int64((field + 52 - fraction_bits) << 52).view(np.float64)
+                code = np.float64(size + shifter).view(np.int64) & 0xFF
+                code += (field - least_field) << fraction_bits
+                is_negative = np.float64(scaled).view(np.int64) < 0
+                out[i] = code | (128 if is_negative & (has_negative_zero | (code > 0)) else 0)
+                saturated += abs(scaled) > rounds_in
+                underflowed += (code == 0) & (run[i] != 0)
+        counts[row, 0], counts[row, 1] = saturated, underflowed
+
+
+@cache
+def _compiled() -> tuple[Any, Any]:
+    def reads(kind: Any) -> Any:
+        return types.Array(kind, 2, "C", readonly=True)
+
+    whole, number = types.int64, types.float64
+    arrays = reads(types.float32), reads(number), whole, types.uint8[:, ::1], whole[:, ::1]
+    return (
+        compiled(_largest_of_runs, (reads(types.int32), whole, types.int32[:, ::1])),
+        compiled(_encode, (*arrays, whole, whole, number, types.boolean)),
+    )
