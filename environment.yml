@@ -25,3 +25,4 @@ dependencies:
   - safetensors>=0.8
   - tqdm>=4.60
   - typst-py>=0.14
+  - python-xxhash>=3

@@ -153,13 +153,17 @@ def _nearness(candidate: _Candidate) -> tuple[bool, float, float]:
 
 
 def _ranked(kept: list[_Candidate]) -> pd.DataFrame:
-    kept.sort(key=lambda c: (*_nearness(c), bool(c.family.mistake), c.schedule is not None))
+    """Among equals, a cause without a mistake comes first."""
+    families = dict.fromkeys(candidate.family for candidate in kept)
+    traps = {family: mistakes.FLUSH if _flush_shows(family) else "" for family in families}
+
+    def simplicity(c: _Candidate) -> tuple[bool, ...]:
+        return bool(c.family.mistake), bool(traps[c.family]), c.schedule is not None
+
+    kept.sort(key=lambda c: (*_nearness(c), *simplicity(c)))
     rows: list[dict[str, Any]] = []
-    traps: dict[Family, str] = {}
     for place, candidate in enumerate(kept):
         family, schedule = candidate.family, candidate.schedule
-        if family not in traps:
-            traps[family] = mistakes.FLUSH if _flush_shows(family) else ""
         ties = place and _nearness(candidate) == _nearness(kept[place - 1])
         rank = rows[-1]["rank"] if ties else len(rows) + 1
         named = [family.mistake, mistakes.in_the_schedule(schedule), traps[family]]

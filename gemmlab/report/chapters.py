@@ -62,5 +62,6 @@ def read_chapter(name: str, executed: Any) -> Chapter:
                 )
             elif output.get("name") == "stderr":
                 lines = [line for line in output.text.splitlines() if "Warning" in line]
+                lines = [line for line in lines if "TqdmWarning" not in line]  # it lacks widgets
                 chapter.warnings += [f"{place}: {line.partition('Warning: ')[2]}" for line in lines]
     return chapter

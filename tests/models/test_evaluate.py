@@ -88,7 +88,7 @@ def test_each_device_and_recipe_has_a_row_and_noise_is_not_a_finding(model):
 def test_a_real_difference_between_devices_stands_out(model, tmp_path):
     profile = tmp_path / "coarse.yaml"
     profile.write_text(
-        "format_version: 1\nbase: h100\nname: coarse\nvary: [{formats: [bf16], alignment_bits: 3}]"
+        "format_version: 1\nbase: h100\nname: coarse\ntitle: Coarse\nvary: [{formats: [bf16], alignment_bits: 3}]"
     )
     half = copy.deepcopy(model).bfloat16()
     assert "exceeds the noise" in gl.evaluate(half, IDS, devices=["h100", profile]).summary
