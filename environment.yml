@@ -8,6 +8,7 @@ dependencies:
   - python>=3.11
   - pip
   - filelock>=3.12
+  - gguf>=0.17
   - ipykernel>=6.29
   - jupyterlab>=4
   - matplotlib-base>=3.9

@@ -1,25 +1,26 @@
-"""From a checkpoint's configuration to a layout. What the files do not say is not guessed."""
+"""A checkpoint's configuration, gathered from its files. An unknown format is refused by name."""
 
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gemmlab.checkpoints.shards import read_object
-from gemmlab.errors import InputError, warn
-from gemmlab.quant.codecs.common import Stored
-from gemmlab.quant.codecs.hub import gptq_zeros
-from gemmlab.quant.packing import unpack
-from gemmlab.quant.quantized import Quantized
+from gemmlab.errors import InputError
 
 Config = dict[str, Any]
 
-# Each method, and the tensor that marks a quantised layer.
-METHODS = {"gptq": "qweight", "awq": "qweight", "compressed-tensors": "weight_packed"}
-# The tensors that make up a weight, under any of the methods.
-WEIGHT_PARTS = (
-    "qweight", "qzeros", "scales", "g_idx",
-    "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape",
+METHODS = (
+    "fp8", "fbgemm-fp8", "mxfp8", "mxfp4", "modelopt", "torchao",
+    "gptq", "awq", "compressed-tensors",
+)  # fmt: skip
+_COMPRESSED_FORMATS = (
+    "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mxfp8-quantized",
+    "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision",
+)  # fmt: skip
+_MODELOPT_ALGORITHMS = (
+    "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8",
+    "NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "NVFP4_AWQ",
+    "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8",
+    "W8A16", "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION",
 )  # fmt: skip
 _OLDER_NAMES = {"w_bit": "bits", "q_group_size": "group_size", "checkpoint_format": "format"}
 _AWQ_VERSIONS = ("gemm", "gemv", "gemv_fast", "marlin", "exllama", "ipex", "llm-awq")
@@ -27,13 +28,63 @@ _MUST_AGREE = ("quant_method", "bits", "group_size", "format", "sym", "desc_act"
 
 
 def read_config(folder: Path) -> Config:
-    """config.json's quantization_config, together with the quantiser's own file."""
-    parts = []
-    if (folder / "config.json").is_file():
-        model = read_object(folder / "config.json")
-        text = model["text_config"] if isinstance(model.get("text_config"), dict) else {}
-        found = model.get("quantization_config") or text.get("quantization_config")
-        parts.append(found or model.get("compression_config"))
+    """config.json's quantization_config, together with the quantiser's own file.
+
+    The model's `model_type` and `hidden_size` come too: they tell how stacked experts lie.
+    """
+    model = read_object(folder / "config.json") if (folder / "config.json").is_file() else {}
+    text = _object(model, "text_config")
+    found = model.get("quantization_config") or text.get("quantization_config")
+    config = _merged(folder, found or model.get("compression_config"))
+    if (folder / "hf_quant_config.json").is_file():
+        own = read_object(folder / "hf_quant_config.json")
+        config = {"quant_method": "modelopt"} | (_object(own, "quantization") or own) | config
+    if not config:
+        raise InputError(
+            "it has no config.json with a quantization_config, and no hf_quant_config.json, "
+            "quantize_config.json or quant_config.json"
+        )
+    method = config.get("quant_method", "modelopt" if "quant_algo" in config else "not given")
+    method = str(method).replace("_", "-")
+    config["quant_method"] = "modelopt" if method.startswith("modelopt") else method
+    _check_format(config)
+    return config | {
+        "model_type": str(model.get("model_type")),
+        "hidden_size": text.get("hidden_size", model.get("hidden_size")),
+    }
+
+
+def weight_schemes(config: Config) -> list[Config]:
+    """What each of the `config_groups` says of its weights."""
+    groups = _object(config, "config_groups")
+    schemes = (_object(_object(groups, name), "weights") for name in groups)
+    return [scheme for scheme in schemes if scheme]
+
+
+def check_layer(config: Config, layer: str) -> None:
+    """Refuse a layer that ModelOpt's mixed precision lists under an algorithm that is not read."""
+    listed = _object(config, "quantized_layers")
+    for name in listed:
+        if f"{layer}.".startswith(f"{name}."):
+            _check_algorithm(_object(listed, name), f"{name}'s")
+
+
+def format_names(config: Config) -> str:
+    """All that the configuration calls its formats, for a message."""
+    groups, types = _object(config, "config_groups"), _object(config, "quant_type")
+    names = [config["quant_method"], config.get("format"), config.get("quant_algo")]
+    names += [_object(groups, name).get("format") for name in groups]
+    names += [_object(types, name).get("_type") for name in types]  # torchao's
+    return ", ".join(dict.fromkeys(str(name) for name in names if name))
+
+
+def _object(parent: Config, key: str) -> Config:
+    return parent[key] if isinstance(parent.get(key), dict) else {}
+
+
+def _merged(folder: Path, found: object) -> Config:
+    """`found` and the files of GPTQ and AWQ, in one spelling. They must agree."""
+    parts = [found]
     for name, method in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")]:
         if (folder / name).is_file():
             named = {} if any(parts) else {"quant_method": method}
@@ -52,96 +103,28 @@ def read_config(folder: Path) -> Config:
                     f"its configuration files give {key} as {config[key]!r} and {value!r}"
                 )
             config[key] = value
-    if not config:
-        raise InputError(
-            "it has no config.json with a quantization_config, and no quantize_config.json"
-        )
-    method = str(config.get("quant_method", "not given")).replace("_", "-")
+    return config
+
+
+def _check_format(config: Config) -> None:
+    method, layout = config["quant_method"], config.get("format")
     if method not in METHODS:
         raise InputError(f"its quant_method is {method!r}; {', '.join(METHODS)} are supported")
-    layout = config.get("format")
-    if method == "compressed-tensors" and layout not in ("pack-quantized", "mixed-precision"):
-        raise InputError(f"its format is {layout!r}; pack-quantized is supported")
-    return config | {"quant_method": method}
+    if method == "modelopt":
+        _check_algorithm(config, "its")
+    if method == "compressed-tensors" and layout != "pack-quantized":
+        if (sparse := _object(config, "sparsity_config").get("format")) not in (None, "dense"):
+            raise InputError(f"its sparsity format is {sparse!r}; only dense is supported")
+        if layout not in _COMPRESSED_FORMATS:
+            raise InputError(
+                f"its format is {layout!r}; {', '.join(_COMPRESSED_FORMATS)} are supported"
+            )
 
 
-def decode(
-    config: Config, tensors: dict[str, Any], gptq_version: int | None, wrap_zeros: bool | None
-) -> Quantized:
-    if config["quant_method"] == "compressed-tensors":
-        return _decode_compressed(config, tensors)
-    # GPTQModel's `dynamic` overrides these for some layers, whose shapes then tell.
-    sizes = (
-        {} if config.get("dynamic") else {key: config.get(key) for key in ("bits", "group_size")}
-    )
-    if config["quant_method"] == "awq":
-        variant = config.get("format", config.get("version", "gemm"))
-        if variant != "gemm":
-            raise InputError(f"its AWQ version is {variant!r}; gemm is supported")
-        return unpack(tensors, "awq", **sizes)
-    if config.get("desc_act") and "g_idx" not in tensors and config.get("group_size") != -1:
-        raise InputError("it says desc_act, but this layer has no g_idx")
-    version = gptq_version or _gptq_version(config, tensors)
-    weight = unpack(tensors, f"gptq_v{version}", **sizes, wrap_zeros=wrap_zeros)
-    if config.get("sym") and weight.zero_point is not None and not config.get("dynamic"):
-        warn(
-            "the checkpoint says sym, but this layer's zero points are not the middle code: they "
-            "are used as stored, although a kernel for symmetric weights would ignore them"
-        )
-    return weight
-
-
-def _gptq_version(config: Config, tensors: dict[str, Any]) -> int:
-    stated = "marlin" if config.get("is_marlin_format") else config.get("format")
-    if stated not in (None, "gptq", "gptq_v2"):
-        raise InputError(f"its GPTQ format is {stated!r}; gptq and gptq_v2 are supported")
-    bits, zeros = gptq_zeros(Stored(tensors))
-    middle, stored = 1 << (bits - 1), np.unique(zeros).tolist()
-    # A symmetric layer's zero points all mean the middle code, which version 1 stores less one.
-    by_zeros = {(middle - 1,): 1, (middle,): 2}.get(tuple(stored))
-    version = {"gptq": 1, "gptq_v2": 2}.get(str(stated))
-    if version is None or (config.get("sym") and by_zeros not in (None, version)):
-        says = f"says GPTQ version {version}" if version else "does not say its GPTQ version"
-        if by_zeros:
-            says += f"; its stored zero points are all {stored[0]}, as in version {by_zeros}"
+def _check_algorithm(entry: Config, whose: str) -> None:
+    algorithm = str(entry.get("quant_algo") or "").upper()
+    if algorithm not in _MODELOPT_ALGORITHMS:
         raise InputError(
-            f"it {says}. The versions' zero points differ by one: pass gptq_version=1 "
-            "(AutoGPTQ's) or 2"
+            f"{whose} quant_algo is {algorithm or 'not given'}; of ModelOpt's, "
+            f"{', '.join(_MODELOPT_ALGORITHMS)} are supported"
         )
-    return version
-
-
-def _decode_compressed(config: Config, tensors: dict[str, Any]) -> Quantized:
-    """Decode by each scheme of the configuration that this layer's shapes fit. They must agree."""
-    groups = config.get("config_groups")
-    listed = groups.values() if isinstance(groups, dict) else ()
-    schemes = (group.get("weights") for group in listed if isinstance(group, dict))
-    readings, faults = {}, []
-    if config.get("transform_config"):
-        warn("the checkpoint has a transform_config: its weights may expect rotated activations")
-    ordered = "weight_g_idx" in tensors and bool((tensors["weight_g_idx"] >= 0).any())
-    for scheme in (scheme for scheme in schemes if isinstance(scheme, dict)):
-        try:
-            if scheme.get("type", "int") != "int" or scheme.get("strategy") == "block":
-                raise InputError(
-                    f"{scheme.get('strategy')} {scheme.get('type')} weights are not supported"
-                )
-            if scheme.get("symmetric") is False and "weight_zero_point" not in tensors:
-                raise InputError(
-                    "its weights are asymmetric, but this layer has no weight_zero_point"
-                )
-            if scheme.get("actorder") in ("group", "dynamic", True) and not ordered:
-                raise InputError("its groups follow actorder, but this layer has no weight_g_idx")
-            sizes: Config = {
-                "bits": scheme.get("num_bits"),
-                "group_size": scheme.get("group_size") or -1,
-            }
-            readings[tuple(sizes.values())] = unpack(tensors, "compressed_tensors", **sizes)
-        except InputError as error:
-            faults.append(error)
-    distinct = {(weight.format, weight.block): weight for weight in readings.values()}
-    if len(distinct) == 1:
-        return next(iter(distinct.values()))
-    if distinct:
-        raise InputError(f"this layer fits several schemes (bits, group size): {list(readings)}")
-    raise faults[0] if faults else InputError("its config_groups describe no weights")

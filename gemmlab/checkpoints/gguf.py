@@ -1,30 +1,31 @@
-"""The GGUF container, versions 2 and 3: a header of metadata and tensor entries, then the data."""
+"""The GGUF container, versions 2 and 3: a header of metadata and tensor entries, then the data.
+
+The header is read here, as `gguf.GGUFReader` takes seconds over a model's vocabulary and does not
+notice a truncated file.
+"""
 
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import gguf
 import numpy as np
 
-from gemmlab.checkpoints.names import find_layer
+from gemmlab.checkpoints.gguf_blocks import TYPES, decode_blocks
+from gemmlab.checkpoints.names import find_layer, nearest
 from gemmlab.errors import InputError, warn
 from gemmlab.files.text import refuse_lfs_pointer
-from gemmlab.quant.codecs.fixed_groups import GGUF_BLOCK_BYTES
-from gemmlab.quant.packing import unpack
+from gemmlab.formats.tensors import require_room_to_copy
 from gemmlab.quant.quantized import Quantized
 
 _SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_BITS = {2: 4, 8: 8}  # the tensor types Q4_0 and Q8_0
-_OTHER_TYPES = {
-    0: "F32", 1: "F16", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K",
-    13: "Q5_K", 14: "Q6_K", 30: "BF16",
-}  # fmt: skip
+_TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 
 
 class _Entry(NamedTuple):
     shape: tuple[int, ...]  # the fastest axis first
-    kind: int
+    kind: str
     offset: int
 
 
@@ -67,26 +68,29 @@ def load_gguf_layer(path: Path, layer: str) -> Quantized:
     with path.open("rb") as stream:
         reader = _Reader(stream, path.stat().st_size)
         entries, start = _read_header(reader)
-        quantised = [name for name, entry in entries.items() if entry.kind in _BITS]
-        name = layer.removesuffix(".weight")
-        if name in entries and name not in quantised:
-            kind = _OTHER_TYPES.get(entries[name].kind, f"type {entries[name].kind}")
-            raise InputError(f"{name} is {kind}, and only Q4_0 and Q8_0 are supported")
-        if not quantised:
-            raise InputError("it holds no Q4_0 or Q8_0 tensor, and only those are supported")
-        name = find_layer(layer, quantised)
-        shape, kind_number, offset = entries[name]
-        if len(shape) != 2 or shape[0] % 32:
+        quantised = [name for name, entry in entries.items() if entry.kind in TYPES]
+        choice = find_layer(layer, quantised, [name for name in entries if name not in quantised])
+        name, (shape, kind, offset) = choice.stored, entries[choice.stored]
+        if kind not in TYPES:
             raise InputError(
-                f"{layer} has the shape {shape[::-1]}, and must be a matrix in blocks of 32"
+                f"{name} is {kind}, and only {', '.join(TYPES)} are supported. "
+                + nearest(name, quantised)
             )
-        bits = _BITS[kind_number]
-        row_bytes = shape[0] // 32 * GGUF_BLOCK_BYTES[bits]
-        stream.seek(min(start + offset, reader.size))
-        data = np.frombuffer(reader.read(shape[1] * row_bytes), np.uint8)
-    if f"{name}.bias" in entries:
-        warn(f"only the weight of {name} is loaded, and not its bias")
-    return unpack({"data": data.reshape(shape[1], row_bytes)}, f"gguf_q{bits}_0")
+        per_block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        if len(shape) not in (2, 3) or 0 in shape or shape[0] % per_block:
+            raise InputError(
+                f"{name} has the shape {shape[::-1]}, and must be a matrix, or a stack of them, "
+                f"in blocks of {per_block}"
+            )
+        length, rows, *experts = shape
+        choice.check_expert(experts[0] if experts else None)
+        size = rows * (length // per_block) * block_bytes
+        stream.seek(min(start + offset + size * (choice.expert or 0), reader.size))
+        blocks = np.frombuffer(reader.read(size), np.uint8).reshape(rows, -1, block_bytes)
+    require_room_to_copy(name, rows * length, 16)
+    if others := [x.removeprefix(f"{name}.") for x in entries if x.startswith(f"{name}.")]:
+        warn(f"only the weight of {name} is loaded, and not its {', '.join(others)}")
+    return decode_blocks(blocks, kind)
 
 
 def _read_header(reader: _Reader) -> tuple[dict[str, _Entry], int]:
@@ -103,7 +107,8 @@ def _read_header(reader: _Reader) -> tuple[dict[str, _Entry], int]:
     for _ in range(tensor_count):
         name = reader.text().removesuffix(".weight")
         shape = tuple(reader.number("Q") for _ in range(reader.number("I")))
-        entries[name] = _Entry(shape, reader.number("I"), reader.number("Q"))
+        kind = reader.number("I")
+        entries[name] = _Entry(shape, _TYPE_NAMES.get(kind, f"type {kind}"), reader.number("Q"))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise InputError(f"it is damaged: its alignment is {alignment!r}")

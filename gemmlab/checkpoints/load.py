@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from gemmlab.checkpoints import configs
+from gemmlab.checkpoints import packed_integers, scaled_codes
+from gemmlab.checkpoints.configs import read_config
 from gemmlab.checkpoints.gguf import load_gguf_layer
-from gemmlab.checkpoints.names import find_layer
-from gemmlab.checkpoints.shards import folder_of, locate_tensors, read_tensor
+from gemmlab.checkpoints.layers import read_layer
+from gemmlab.checkpoints.shards import folder_of
 from gemmlab.errors import InputError, prefixed, warn
 from gemmlab.quant.quantized import Quantized
 
@@ -23,25 +24,28 @@ def load_quantized(
 ) -> Quantized:
     """One layer's weight from a quantised checkpoint. No other layer's data is read.
 
-    A warning names the layer's other tensors, such as a bias, which are not loaded.
+    A warning names the layer's other tensors, such as a bias or the activations' scale, which are
+    not loaded.
 
     Parameters
     ----------
     path : str or path
-        A GPTQ, AWQ or compressed-tensors folder with its configuration, one of its .safetensors
-        files, or a .gguf file.
+        A model's folder with its configuration, one of its .safetensors files, or a .gguf file.
+        The formats are FP8, MXFP4, ModelOpt's, compressed-tensors', GPTQ, AWQ and GGUF's.
     layer : str
-        A full name, or an ending that only one layer has.
+        A full name, or an ending that only one layer has. For one expert of a stacked tensor, put
+        its number before the last part of the name or after it, as in "experts.3.down_proj".
     gptq_version : {1, 2}, optional
-        By default the configuration tells. The error says when it does not.
+        By default the configuration's, or else 1. An error says if the zero points disagree.
     wrap_zeros : bool, optional
         For GPTQ version 1, whose stored zero points are one too low: whether the largest means 0
-        (True) or 2**bits (False). It is needed only if that value occurs.
+        (True) or 2**bits (False). It is needed only if that value occurs, and GPTQModel did not
+        write it.
 
     Returns
     -------
     Quantized
-        int4 or int8, of the shape (out, in).
+        Integers, FP4 or FP8, of the shape (out, in).
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must be a folder or a .gguf file, not {path!r}")
@@ -67,15 +71,28 @@ def load_quantized(
 
 
 def _load_from_shards(place: Path, layer: str, for_gptq: dict[str, Any]) -> Quantized:
-    config = configs.read_config(folder_of(place))
-    tensors = {name.rpartition(".")[2]: x for name, x in layer_tensors(place, layer).items()}
-    parts = {name: x for name, x in tensors.items() if name in configs.WEIGHT_PARTS}
-    weight = configs.decode(config, parts, **for_gptq)
-    if config["quant_method"] != "gptq":
-        _warn_if_given(config["quant_method"], for_gptq)
-    if others := [name for name in tensors if name not in parts]:
-        warn(f"only the weight of {layer} is loaded, and not its {', '.join(others)}")
+    config = read_config(folder_of(place))
+    name, parts = read_layer(place, layer, config)
+    method, packed = config["quant_method"], parts.get("weight_packed")
+    if method in ("gptq", "awq") or (packed is not None and packed.dtype == torch.int32):
+        weight = packed_integers.decode(config, parts, **for_gptq)
+    else:
+        weight = scaled_codes.decode(config, parts)
+    if method != "gptq":
+        _warn_if_given(method, for_gptq)
+    if config.get("transform_config"):
+        warn("the checkpoint has a transform_config: its weights may expect rotated activations")
+    if parts:
+        left = ", ".join(_with_value(part, tensor) for part, tensor in parts.items())
+        note = ". Multiply the activations by pre_quant_scale" if "pre_quant_scale" in parts else ""
+        warn(f"only the weight of {name} is loaded, and not its {left}{note}")
     return weight
+
+
+def _with_value(name: str, tensor: torch.Tensor) -> str:
+    """A lone number, such as the activations' scale, is shown so that the user can apply it."""
+    is_number = tensor.numel() == 1 and tensor.is_floating_point() and tensor.element_size() > 1
+    return f"{name} ({tensor.item():.9g})" if is_number else name
 
 
 def _warn_if_given(method: str, for_gptq: dict[str, Any]) -> None:
@@ -85,12 +102,6 @@ def _warn_if_given(method: str, for_gptq: dict[str, Any]) -> None:
 
 
 def layer_tensors(place: Path, layer: str) -> dict[str, torch.Tensor]:
-    """The tensors of one quantised layer of a safetensors checkpoint, by their full names."""
-    config = configs.read_config(folder_of(place))
-    files = locate_tensors(place)
-    owners = {name: name.rpartition(".") for name in files}
-    marker = configs.METHODS[config["quant_method"]]
-    quantised = [owner for owner, _, part in owners.values() if part == marker]
-    plain = {owner for owner, _, part in owners.values() if part == "weight"}.difference(quantised)
-    chosen = find_layer(layer, quantised, plain)
-    return {name: read_tensor(name, files[name]) for name in files if owners[name][0] == chosen}
+    """The tensors of a safetensors checkpoint from which this one layer loads the same."""
+    name, parts = read_layer(place, layer, read_config(folder_of(place)))
+    return {f"{name}.{part}": tensor for part, tensor in parts.items()}

@@ -54,10 +54,21 @@ def locate_tensors(path: Path) -> dict[str, Path]:
     return located
 
 
-def read_tensor(name: str, file: Path) -> torch.Tensor:
+def read_shape(name: str, file: Path) -> tuple[int, ...]:
+    return tuple(_mapped(name, file).shape)
+
+
+def read_tensor(name: str, file: Path, index: int | None = None) -> torch.Tensor:
+    """A private copy of a tensor, or of the part at `index` on its first axis."""
+    tensor = _mapped(name, file)
+    return on_fresh_thread((tensor if index is None else tensor[index]).clone)
+
+
+def _mapped(name: str, file: Path) -> torch.Tensor:
+    """A view of the file. No data is read until it is used."""
     with _open(file) as opened:
         try:
-            return on_fresh_thread(opened.get_tensor(name).clone)
+            return opened.get_tensor(name)
         except SafetensorError as error:
             raise InputError(f"{file.name} lacks {name}: {first_line(error)}") from None
 

@@ -55,7 +55,7 @@ def add_commands(command: Command) -> None:
 def _shared(add: Any, count: str = "+") -> Any:
     add("files", nargs=count, metavar="FILE", help=".safetensors, .npy, .npz, .pt or .bin")
     add("--operands", metavar="ROLE=NAME,...", help=f"the roles are x, w, b, {', '.join(_EXTRAS)}")
-    add("--checkpoint", metavar="PATH", help="take an integer weight from this quantised model")
+    add("--checkpoint", metavar="PATH", help="take the weight from this quantised model")
     add("--layer", metavar="NAME", help="the layer of that checkpoint")
     add("--dtype", help="cast the operands first; fp8 quantises to each device's e4m3")
     add("--out-dtype", help="default: as in torch, but bfloat16 for a scaled product")

@@ -15,7 +15,7 @@ from gemmlab.program.positions import most_chains, output_tile, permuted
 from gemmlab.program.problem import Instruction, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
-from gemmlab.quant.float_weight import FloatWeight
+from gemmlab.quant.integer_weight import INTEGER_BITS
 
 AMAX_METHODS = {
     "native": "taken in float32, before scale_result and the rounding",
@@ -68,14 +68,16 @@ def integer_weights(problem: Dequantising, library: Library, order: str) -> dict
         library.dequant_kernel
         and weight.group_size == (library.dequant_group_size or problem.length)
         and weight.group_index is None
-        and not isinstance(weight, FloatWeight)
+        and weight.format_name in INTEGER_BITS
+        and weight.minimums is None
         and len(np.unique(weight.zeros)) == 1
         and fmt.bits == 16
         and order == library.dequant_order
         and problem.accumulator.name == library.float16_accumulator
     )
     how = f"scaled and rounded to {fmt.name} before the product"
-    how = how if order == "before" else "unscaled, as whole numbers"
+    codes = "whole numbers" if weight.format_name.startswith("int") else "bare codes"
+    how = how if order == "before" else f"unscaled, as {codes}"
     text = f"{fmt.name} times {weight.format_name} weights, {how}"
     return stage(
         ASSUMED, text, order=order, library_kernel=library.dequant_kernel if fits else None

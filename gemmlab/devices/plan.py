@@ -69,6 +69,12 @@ def _sum(problem: Sum, device: Device) -> Program:
 def _dequantising(problem: Dequantising, device: Device) -> Program:
     entry = find_unit(device, problem.formats, problem.accumulator, None)
     order = problem.order or device.profile.library.dequant_order
+    if order == "after" and problem.weight.minimums is not None:
+        raise NotModelledError(
+            "order='after' has no step that adds this weight's minimum: pass order='before'"
+        )
+    if problem.accumulator.bits == 16:  # it could hold neither a global scale nor the sum before it
+        problem = problem.with_alpha_in_scales()
     operands = descriptions.integer_weights(problem, device.profile.library, order)
     conversion = ScaleWeights(problem.formats, entry.unit.flushes)
     program = _library_program(problem, device, entry, conversion, operands)

@@ -1,4 +1,4 @@
-"""The product of floating-point activations with integer weights."""
+"""The product of floating-point activations with quantised weights."""
 
 from dataclasses import replace
 
@@ -31,22 +31,23 @@ def dequant_matmul(
     out_dtype: object = None,
     schedule: ScheduleLike = None,
 ) -> Result:
-    """activation(x @ weight.T + bias), for floating-point activations and an integer weight.
+    """activation(x @ weight.T + bias), for floating-point activations and a quantised weight.
 
     Parameters
     ----------
     x : tensor, array or list
         Of the shape (..., in), in float16, bfloat16 or float32.
     weight : Quantized
-        int4 or int8, of the shape (out, in), from `quantize`, `unpack` or `load_quantized`.
+        Integers, FP4 or FP8, of the shape (out, in), from `quantize`, `unpack` or
+        `load_quantized`. The device needs no unit for the weight's format.
     device : str, path or device
         A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
     bias : tensor, array, list or number, optional
         One value for each output, or one for all.
     order : {"before", "after"}, optional
         "before" scales each weight and rounds it to x's type before the product. "after" scales
-        each group's sum of whole-number products, and takes no `schedule`. The default is the
-        device's own.
+        each group's sum over the bare codes, and takes no `schedule` and no weight with a
+        `minimum`. The default is the device's own.
     dtype : format, optional
         Cast x first.
     activation, accumulate, out_dtype, schedule

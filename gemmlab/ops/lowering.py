@@ -9,7 +9,18 @@ from gemmlab.program.operand import Operand
 from gemmlab.program.problem import Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 
-_CONSTANTS = ("w", "weight", "bias", "scale", "zero_point", "mean", "var", "gamma", "beta")
+_CONSTANTS = (
+    "w",
+    "weight",
+    "bias",
+    "scale",
+    "zero_point",
+    "minimum",
+    "mean",
+    "var",
+    "gamma",
+    "beta",
+)
 
 
 class Graph:
@@ -60,6 +71,8 @@ def operand_graph(problem: Problem, attrs: dict[str, Any]) -> Graph:
         graph.tensor("scale", weight.scales.shape, weight.scale_format.name)
         if weight.zeros.any():
             graph.tensor("zero_point", weight.zeros.shape, "int16")
+        if weight.minimums is not None:
+            graph.tensor("minimum", weight.minimums.shape, "float32")
         graph.operand("x", problem.a)
         return graph
     names = "xw" if problem.operator == "linear" else "ab"

@@ -25,7 +25,7 @@ from gemmlab.ops.unused import check_result_scale
 from gemmlab.program.operand import Operand
 from gemmlab.program.quantised import Scaled
 from gemmlab.quant.fp4_layouts import unpack_fp4
-from gemmlab.quant.integer_weight import INTEGER_BITS
+from gemmlab.quant.integer_weight import STORED_BITS
 from gemmlab.quant.quantized import Quantized
 from gemmlab.quant.recipes import TILE
 
@@ -132,7 +132,7 @@ def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tupl
             and x.zero_point is None
             and x.scale.numel() <= x.shape[name == "b"]
         )
-        if x.format in INTEGER_BITS and not is_plain_int8:
+        if x.minimum is not None or (x.format in STORED_BITS and not is_plain_int8):
             raise RefusedError(
                 f"{name} is {x.format}, and scaled_mm takes only symmetric int8 with one scale for "
                 "a line along K: other integer weights go to gl.dequant_matmul"

@@ -13,7 +13,6 @@ from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import without_repeats
 from gemmlab.program.arithmetic import Arithmetic
 from gemmlab.program.quantised import Dequantising, Scaled
-from gemmlab.quant.float_weight import FloatWeight
 from gemmlab.units.unit import BlockScales
 
 ORDERS = ("before", "after")  # the sum: when an integer weight meets its scales
@@ -80,14 +79,17 @@ class ToInt16(Conversion):
 
 @dataclass(frozen=True)
 class ScaleWeights(Conversion):
-    """Each integer weight times its scale, which is first stored in the activations' format."""
+    """Each integer weight times its scale, which is first stored in the activations' format.
+
+    An FP4 or FP8 weight, or one with a minimum, is instead rounded once from its exact value.
+    """
 
     flushes: bool
     is_lossy = True
 
     def apply(self, problem: Dequantising) -> Factors:
         weight, fmt = problem.weight, self.formats[1]
-        if isinstance(weight, FloatWeight):  # whose scales may lie outside float16's range
+        if weight.is_rounded_once:
             return Factors(problem.left, round_array(weight.exact(), fmt).T)
         stored = Arithmetic(fmt, self.flushes).rounded(weight.scales)
         # code - zero point has 9 bits, so float32 holds its product with a 16-bit scale exactly.

@@ -82,8 +82,9 @@ class Scaled(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class Dequantising(Problem):
-    """Activations times an integer weight, whose codes `right` holds. Its addend is a bias.
+    """Activations times a quantised weight, whose codes `right` holds. Its addend is a bias.
 
+    Its alpha is the weight's global scale.
     `order` says whether the weight's scales apply "before" the sum or "after" it. None leaves that
     to the library.
     """
@@ -122,10 +123,11 @@ class Dequantising(Problem):
         return self.weight.group_size if self.weight.group_size < self.length else 1
 
     def reordered(self, ks: np.ndarray) -> Self:
-        weight = replace(self.weight, codes=self.weight.codes[:, ks])
-        if weight.group_index is not None:
-            weight = replace(weight, group_index=weight.group_index[ks])
-        else:
-            order = weight.groups[ks][:: weight.group_size]
-            weight = replace(weight, scales=weight.scales[:, order], zeros=weight.zeros[:, order])
-        return replace(super().reordered(ks), weight=weight)
+        return replace(super().reordered(ks), weight=self.weight.inputs(ks))
+
+    def with_alpha_in_scales(self) -> Self:
+        """The same product, with the global scale in the weight's own. float64 holds them."""
+        if self.epilogue.alpha == 1:
+            return self
+        scales = self.weight.scales.astype(np.float64) * self.epilogue.alpha
+        return replace(self, weight=replace(self.weight, scales=scales)).with_epilogue(alpha=1.0)

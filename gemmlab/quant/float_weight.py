@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from gemmlab.errors import InputError
-from gemmlab.formats.off_thread import to_float32
+from gemmlab.formats.off_thread import converted, to_float32
 from gemmlab.formats.records import FLOAT32, Format, get_format
 from gemmlab.formats.tensors import torch_dtype
-from gemmlab.quant.integer_weight import INTEGER_BITS, IntegerWeight
+from gemmlab.quant.integer_weight import STORED_BITS, IntegerWeight
 from gemmlab.quant.quantized import Quantized
 
 
@@ -24,6 +24,10 @@ class FloatWeight(IntegerWeight):
     def format_name(self) -> str:
         return self.code_format.name
 
+    @property
+    def is_rounded_once(self) -> bool:
+        return True  # its scales may lie outside float16's range
+
     def centred_codes(self) -> np.ndarray:
         return self.levels[self.codes]
 
@@ -35,20 +39,23 @@ def read_weight(weight: object) -> tuple[IntegerWeight, float]:
             "the weight must be int4 or int8, FP4 or FP8, from gl.quantize, gl.unpack or "
             f"gl.load_quantized; got {type(weight).__name__}"
         )
-    if weight.format in INTEGER_BITS:
+    if weight.format in STORED_BITS:
         return IntegerWeight.of(weight), 1.0
     if len(weight.shape) != 2 or (weight.block and weight.block[1] == 1 < weight.block[0]):
         raise InputError(
             f"the weight must be a matrix (out, in) whose blocks run along `in`, but has the shape "
             f"{weight.shape} and blocks of {weight.block}: use .T if it is (in, out)"
         )
+    for name in ("zero_point", "group_index", "minimum"):
+        if getattr(weight, name) is not None:
+            raise InputError(f"the weight is {weight.format}, and only integers can have a {name}")
     fmt, (rows, length) = get_format(weight.format), weight.shape
     byte = torch_dtype(fmt) if fmt.in_torch else torch.float8_e4m3fn  # it holds FP4 and FP6 exactly
     height, width = weight.block or (max(rows, 1), max(length, 1))
     scales = np.atleast_2d(to_float32(weight.scale))[np.arange(rows) // height]
     plain = FloatWeight(
         bits=fmt.bits,
-        codes=weight.codes.to(byte).view(torch.uint8).numpy().copy(),
+        codes=converted(weight.codes, byte).view(torch.uint8).numpy(),
         zeros=np.zeros(scales.shape, np.int16),
         scales=scales,
         scale_format=FLOAT32,

@@ -1,25 +1,27 @@
 """An integer weight matrix in the one plain form that codecs and kernels work on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from gemmlab.errors import InputError
 from gemmlab.formats.off_thread import to_float32
-from gemmlab.formats.records import Format, get_format
+from gemmlab.formats.records import FLOAT32, Format, get_format
 from gemmlab.formats.tensors import to_tensor
 from gemmlab.quant.quantized import Quantized
 
-INTEGER_BITS = {"int4": 4, "int8": 8}
+INTEGER_BITS = {"int4": 4, "int8": 8}  # what `quantize` makes
+STORED_BITS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 8)}  # and what checkpoints hold
 
 
 @dataclass(frozen=True)
 class IntegerWeight:
-    """w[n, k] = (codes[n, k] - zeros[n, g]) × scales[n, g], with g = groups[k].
+    """w[n, k] = (codes[n, k] - zeros[n, g]) × scales[n, g] + minimums[n, g], with g = groups[k].
 
-    Codes are signed int8, zeros int16 and scales float32. Without a `group_index`, groups are runs
-    of `group_size`.
+    Codes are signed int8, zeros int16 and scales float32, as are the minimums if there are any.
+    Without a `group_index`, groups are runs of `group_size`.
     """
 
     bits: int
@@ -29,11 +31,12 @@ class IntegerWeight:
     scale_format: Format
     group_size: int
     group_index: np.ndarray | None = None
+    minimums: np.ndarray | None = None
 
     @classmethod
     def of(cls, weight: object) -> "IntegerWeight":
         """A private copy of a Quantized matrix of shape (out, in)."""
-        if not isinstance(weight, Quantized) or weight.format not in INTEGER_BITS:
+        if not isinstance(weight, Quantized) or weight.format not in STORED_BITS:
             found = weight.format if isinstance(weight, Quantized) else type(weight).__name__
             raise InputError(
                 f"the weight must be int4 or int8, from gl.quantize, gl.unpack or "
@@ -44,17 +47,21 @@ class IntegerWeight:
                 f"the weight must be a matrix (out, in) whose groups run along `in`, but has the "
                 f"shape {weight.shape} and blocks of {weight.block}: use .T if it is (in, out)"
             )
+        if weight.global_scale is not None:
+            raise InputError("an integer weight has no global_scale: multiply its scale by it")
         rows, length = weight.shape
         shape = tuple(weight.scale.shape) if weight.block else (rows, 1)
         zeros = 0 if weight.zero_point is None else weight.zero_point.numpy()
+        minimums = None if weight.minimum is None else to_float32(weight.minimum)
         return cls(
-            INTEGER_BITS[weight.format],
+            STORED_BITS[weight.format],
             weight.codes.numpy().copy(),
             np.broadcast_to(zeros, shape).astype(np.int16),
             np.broadcast_to(to_float32(weight.scale), shape).copy(),
             get_format(weight.scale.dtype),
             weight.block[1] if weight.block else max(length, 1),
             None if weight.group_index is None else weight.group_index.numpy().copy(),
+            None if minimums is None else np.broadcast_to(minimums, shape),
         )
 
     def quantized(self) -> Quantized:
@@ -67,6 +74,7 @@ class IntegerWeight:
             if self.zeros.any()
             else None,
             group_index=None if self.group_index is None else torch.from_numpy(self.group_index),
+            minimum=None if self.minimums is None else to_tensor(self.minimums, FLOAT32),
         )
 
     @property
@@ -78,10 +86,24 @@ class IntegerWeight:
         runs = np.arange(self.codes.shape[1]) // self.group_size
         return runs if self.group_index is None else self.group_index
 
+    @property
+    def is_rounded_once(self) -> bool:
+        """Whether a kernel forms each value in float32, rather than from a 16-bit scale."""
+        return self.minimums is not None
+
     def rows(self, rows: slice | np.ndarray) -> "IntegerWeight":
-        return replace(
-            self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
-        )
+        return replace(self._take_groups(rows), codes=self.codes[rows])
+
+    def inputs(self, ks: np.ndarray) -> "IntegerWeight":
+        """With its inputs in this order, which keeps each run of `group_size` together."""
+        if self.group_index is not None:
+            return replace(self, codes=self.codes[:, ks], group_index=self.group_index[ks])
+        order = self.groups[ks][:: self.group_size]
+        return replace(self._take_groups(np.s_[:, order]), codes=self.codes[:, ks])
+
+    def _take_groups(self, index: Any) -> "IntegerWeight":
+        minimums = None if self.minimums is None else self.minimums[index]
+        return replace(self, zeros=self.zeros[index], scales=self.scales[index], minimums=minimums)
 
     def centred_codes(self) -> np.ndarray:
         """code - zero point, as float32."""
@@ -94,4 +116,7 @@ class IntegerWeight:
         """The values, in float32 where that is sure to hold them."""
         carrier = np.float32 if self.scale_format.name == "float16" else np.float64
         with np.errstate(invalid="ignore"):
-            return self.centred_codes() * np.take(self.scales.astype(carrier), self.groups, axis=1)
+            values = self.centred_codes() * np.take(self.scales.astype(carrier), self.groups, 1)
+            if self.minimums is None:
+                return values
+            return values + np.take(self.minimums.astype(np.float64), self.groups, 1)

@@ -36,6 +36,8 @@ def pack(weight: Quantized, layout: str) -> dict[str, torch.Tensor]:
     codec = CODECS[layout]
     with prefixed(f"cannot pack as {layout}"):
         _check_bits(plain.bits, codec.bits)
+        if plain.minimums is not None:
+            raise InputError("it has no place for the minimum that this weight adds to each group")
         if plain.group_index is not None and not codec.takes_group_index:
             raise InputError("it has no group index: use gptq_v2 or compressed_tensors")
         arrays = {name: np.array(x, order="C") for name, x in codec.encode(plain).items()}
@@ -67,7 +69,8 @@ def unpack(
         Likewise. -1 means one scale for each channel.
     wrap_zeros : bool, optional
         For GPTQ version 1, whose stored zero points are one too low: whether the largest means 0
-        (True) or 2**bits (False). It is needed only if that value occurs.
+        (True) or 2**bits (False). It is needed only if that value occurs, and the words do not
+        show that GPTQModel wrote them.
 
     Returns
     -------

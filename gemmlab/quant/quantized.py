@@ -23,7 +23,8 @@ class Quantized:
     format's largest, and `underflowed` the non-zero ones that became zero.
 
     "int4" and "int8" have signed codes, and values (code - zero_point) × scale. `group_index`, if
-    there is one, gives each position on the last axis its column of the scales.
+    there is one, gives each position on the last axis its column of the scales. Some GGUF types
+    have codes of 2, 3, 5 or 6 bits, and some a `minimum` for each block, which is added last.
     """
 
     codes: torch.Tensor
@@ -35,6 +36,7 @@ class Quantized:
     underflowed: int = 0
     zero_point: torch.Tensor | None = None
     group_index: torch.Tensor | None = None
+    minimum: torch.Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,13 +51,18 @@ class Quantized:
             raise InputError("a weight with a group_index stays (out, in): use .dequantize().T")
         if self.block is None:
             return replace(self, codes=self.codes.T)
-        zero = None if self.zero_point is None else self.zero_point.T
+        zero, minimum = (None if x is None else x.T for x in (self.zero_point, self.minimum))
         return replace(
-            self, codes=self.codes.T, scale=self.scale.T, zero_point=zero, block=self.block[::-1]
+            self,
+            codes=self.codes.T,
+            scale=self.scale.T,
+            zero_point=zero,
+            minimum=minimum,
+            block=self.block[::-1],
         )
 
     def dequantize(self, dtype: object = "float32") -> torch.Tensor:
-        """The values: each code, less any zero point, times its scales.
+        """The values: each code, less any zero point, times its scales, plus any minimum.
 
         Parameters
         ----------
@@ -74,7 +81,10 @@ class Quantized:
         if self.zero_point is not None:
             values = values - self._spread(self.zero_point.numpy())
         with np.errstate(invalid="ignore"):
-            return cast(values * self._spread(scale), dtype)
+            values = values * self._spread(scale)
+            if self.minimum is not None:
+                values = values + self._spread(to_float64(self.minimum))
+            return cast(values, dtype)
 
     def _spread(self, per_block: np.ndarray) -> np.ndarray:
         if self.group_index is not None:
@@ -87,7 +97,8 @@ class Quantized:
         return (
             f"<Quantized {self.shape} {self.format}, with {shared} {scale_type} scale"
             f"{'' if self.global_scale is None else ' and a global one'}"
-            f"{'' if self.zero_point is None else ' and zero point'}; "
+            f"{'' if self.zero_point is None else ' and zero point'}"
+            f"{'' if self.minimum is None else ' and minimum'}; "
             f"{self.saturated} saturated, {self.underflowed} underflowed>"
         )
 

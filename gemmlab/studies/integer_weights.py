@@ -1,11 +1,13 @@
 """What int4 and int8 weights cost, stage by stage."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from gemmlab.analysis.rows import Devices, as_devices, as_list, whole_number, whole_numbers
 from gemmlab.errors import InputError
@@ -15,7 +17,6 @@ from gemmlab.ops.dequant import dequant_matmul
 from gemmlab.ops.gemm import exact_matmul
 from gemmlab.program.conversions import ORDERS
 from gemmlab.program.executor import OPERANDS
-from gemmlab.quant.integer_weight import IntegerWeight
 from gemmlab.quant.quantize import quantize
 from gemmlab.quant.quantized import Quantized
 from gemmlab.studies.fp8 import Inputs, layers
@@ -45,7 +46,7 @@ def weight_stages(
     inputs : str, list of str or layer
         Families of `gl.draw`, or a layer from `load_layer`, which has its own shape and no seed.
     stored : Quantized, optional
-        A weight to take as it is. `inputs` is then its `stored_layer`.
+        An integer, FP4 or FP8 weight to take as it is. `inputs` is then its `stored_layer`.
     group_sizes : list of int
         Those that do not divide K are left out. K itself, a scale for each channel, is added.
     length : int
@@ -75,7 +76,7 @@ def weight_stages(
                 "format": "float16",
                 "weights": weight.format,
                 "group_size": control.plan["operands"]["b"]["group_size"],
-                "symmetric": weight.zero_point is None,
+                "symmetric": weight.zero_point is None and weight.minimum is None,
                 "quantisation": np.nan if stored else normwise(exact - ideal, ideal),
                 "dequantisation": normwise(dequantisation, ideal),
             }
@@ -136,9 +137,23 @@ def dequant_sweep(
 
 def _weights(layer: Layer, stored: Quantized | None, group_sizes: list[int]) -> Iterator[Quantized]:
     if stored:
-        yield IntegerWeight.of(stored).rows(layer.sample.columns).quantized()
+        yield _rows(stored, layer.sample.columns)
         return
     length = len(layer.b)
     sizes = [size for size in group_sizes if length % size == 0 and size < length] + [length]
     for name, size, symmetric in product(("int4", "int8"), sizes, (True, False)):
         yield quantize(layer.b.T, name, group_size=size, symmetric=symmetric, scale_dtype="float16")
+
+
+def _rows(weight: Quantized, chosen: slice | np.ndarray) -> Quantized:
+    """Some outputs of a weight, each with its own copy of the scales that it shared."""
+    rows = torch.from_numpy(np.arange(weight.shape[0])[chosen])
+    if weight.block is None:
+        return replace(weight, codes=weight.codes[rows])
+    height, width = weight.block
+    shared: dict[str, Any] = {
+        name: tensor[rows // height]
+        for name in ("scale", "zero_point", "minimum")
+        if (tensor := getattr(weight, name)) is not None
+    }
+    return replace(weight, codes=weight.codes[rows], block=(1, width), **shared)

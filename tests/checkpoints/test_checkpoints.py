@@ -1,5 +1,6 @@
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -107,9 +108,9 @@ def test_a_missing_shard(tmp_path, index):
     ("layout", "changes", "message"),
     [
         (
-            "gptq_v1",
+            "gptq_v2",
             {"checkpoint_format": None},
-            "does not say its GPTQ version.*all 7, as in version 1",
+            "states no GPTQ version.*all 8, as in version 2",
         ),
         ("gptq_v2", {"checkpoint_format": "gptq"}, "says GPTQ version 1.*all 8"),
         ("gptq_v2", {"checkpoint_format": "marlin"}, "'marlin'"),
@@ -130,7 +131,7 @@ def test_a_missing_shard(tmp_path, index):
         ("gptq_v2", {"group_size": 128}, "a group size of 128 does not fit"),
         ("awq", {"version": "gemv"}, "gemm is supported"),
         ("awq", {"quant_method": "bitsandbytes"}, "gptq, awq, compressed-tensors are supported"),
-        ("compressed_tensors", {"format": "marlin-24"}, "pack-quantized is supported"),
+        ("compressed_tensors", {"format": "marlin-24"}, "format is 'marlin-24'; .*pack-quantized"),
         (
             "compressed_tensors",
             {"config_groups": {"g": {"weights": SCHEME["weights"] | {"symmetric": False}}}},
@@ -159,18 +160,57 @@ def test_a_symmetric_checkpoint_with_other_zero_points_warns(tmp_path):
 
 
 def test_a_report_says_how_to_give_it_the_gptq_version(tmp_path, capsys):
-    write(tmp_path, "gptq_v1", checkpoint_format=None)
+    write(tmp_path, "gptq_v2", checkpoint_format=None)
     assert (
         main(["report", "--device=a100", f"--checkpoint={tmp_path}", f"--layer={LAYERS[0]}"]) == 2
     )
     assert "write `gptq_version: 1` in a file" in capsys.readouterr().err
 
 
-def test_the_caller_can_state_the_gptq_version(tmp_path):
-    write(tmp_path, "gptq_v1", checkpoint_format=None)
-    assert_same_bits(
-        gl.load_quantized(tmp_path, LAYERS[0], gptq_version=1).dequantize(), WEIGHTS[0].dequantize()
-    )
+@pytest.mark.parametrize(("layout", "version"), [("gptq_v1", None), ("gptq_v2", 2)])
+def test_an_unstated_gptq_version_is_1_unless_the_caller_states_it(tmp_path, layout, version):
+    write(tmp_path, layout, checkpoint_format=None)
+    weight = gl.load_quantized(tmp_path, LAYERS[0], gptq_version=version)
+    assert_same_bits(weight.dequantize(), WEIGHTS[0].dequantize())
+
+
+def write_borrowing(folder, bits, zeros, **changes):
+    """As GPTQModel writes version 1. Every code is 0 and every scale -1: the values are `zeros`."""
+    word = sum(zero << bits * i for i, zero in enumerate(zeros))
+    word -= {4: 0x11111111, 8: 0x01010101}[bits]
+    tensors = {
+        "fc.qweight": torch.zeros(bits, len(zeros), dtype=torch.int32),
+        "fc.qzeros": torch.tensor([[word]]).to(torch.int32),
+        "fc.scales": -torch.ones(1, len(zeros)).half(),
+    }
+    save_file(tensors, folder / "model.safetensors")
+    config = GPTQ | {"bits": bits, "sym": False} | changes
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros"),
+    [(4, [9, 7, 0, 7, 0, 1, 15, 0]), (4, [8] * 7 + [0]), (8, [0, 0, 200, 255])],
+)
+def test_gptqmodels_zero_points_borrow_from_their_neighbours(tmp_path, bits, zeros):
+    write_borrowing(tmp_path, bits, zeros, meta={"quantizer": ["gptqmodel:2.2.0"]})
+    assert gl.load_quantized(tmp_path, "fc").dequantize()[:, 0].tolist() == zeros
+    with pytest.warns(RuntimeWarning, match="wrap_zeros is not used: GPTQModel"):
+        assert (
+            gl.load_quantized(tmp_path, "fc", wrap_zeros=False).dequantize()[:, 0].tolist() == zeros
+        )
+
+
+def test_a_borrow_is_known_by_its_word_where_the_writer_is_not_named(tmp_path):
+    zeros = [9, 7, 0, 7, 8, 8, 8, 8]
+    write_borrowing(tmp_path, 4, zeros)
+    with pytest.warns(RuntimeWarning, match="a 0 that borrowed"):
+        assert gl.load_quantized(tmp_path, "fc").dequantize()[:, 0].tolist() == zeros
+    with pytest.warns(RuntimeWarning, match="leave wrap_zeros out"):
+        alone = gl.load_quantized(tmp_path, "fc", wrap_zeros=True)
+    assert alone.dequantize()[:4, 0].tolist() == [9, 7, 0, 6]
+    refused(write_borrowing(tmp_path, 4, [8] * 7 + [0]), "fc", "pass wrap_zeros=True")
 
 
 @pytest.mark.parametrize(
@@ -187,7 +227,6 @@ def test_an_unknown_layer(tmp_path, layer, message):
 
 @pytest.fixture
 def gguf_file(tmp_path):
-    gguf = pytest.importorskip("gguf", reason="needs gguf, from the dev extra")
     path, expected = tmp_path / "model.gguf", {}
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_custom_alignment(64)
@@ -210,9 +249,8 @@ def gguf_file(tmp_path):
 
 def test_a_file_that_gguf_wrote(gguf_file):
     path, expected = gguf_file
-    for name in ("blk.0.attn_q", "blk.0.ffn_down"):
+    for name in expected:
         assert_same_bits(gl.load_quantized(path, f"{name}.weight").dequantize(), expected[name])
-    refused(path, "blk.0.ffn_up", "is Q4_1, and only Q4_0 and Q8_0")
     refused(path, "blk.0.ffn_dwn", "nearest are blk.0.ffn_down")
     refused(path.parent, "blk.0.ffn_down", "name one of its files")
 

@@ -1,4 +1,4 @@
-"""Run a product with integer weights live: dequantise, then torch's linear and its activation."""
+"""Run a product with quantised weights live: dequantise, then torch's linear and its activation."""
 
 import torch
 
@@ -10,20 +10,22 @@ from gemmlab.formats.records import FLOAT32
 from gemmlab.formats.tensors import to_tensor, torch_dtype
 from gemmlab.program.operand import Operand
 from gemmlab.program.quantised import Dequantising
-from gemmlab.quant.float_weight import FloatWeight
 
 
 def run(problem: Dequantising, device: LiveDevice) -> Outcome:
+    if problem.accumulator.bits == 16:  # as in the emulation
+        problem = problem.with_alpha_in_scales()
     weight, fmt = problem.weight, problem.a.format
     if problem.order == "after":
         raise NotModelledError(
             "torch has no general kernel that scales after the sum: leave order out"
         )
-    # FP4's and FP8's scales may lie outside float16's range, so they are applied in float32.
-    stored = FLOAT32 if isinstance(weight, FloatWeight) else fmt
+    stored = FLOAT32 if weight.is_rounded_once else fmt
     codes = to_tensor(weight.centred_codes(), stored).to(device.name)
-    scales = torch.from_numpy(weight.scales).to(device.name, codes.dtype)
-    scaled = codes * scales[:, torch.from_numpy(weight.groups).to(device.name)]
+    groups = torch.from_numpy(weight.groups).to(device.name)
+    scaled = codes * torch.tensor(weight.scales).to(device.name, codes.dtype)[:, groups]
+    if weight.minimums is not None:
+        scaled = scaled + torch.tensor(weight.minimums).to(device.name)[:, groups]
     w = scaled.to(torch_dtype(fmt)).float().cpu().numpy()
     outcome = gemm.run(problem.as_gemm(operator="linear", b=Operand(w, fmt), right=w.T), device)
     outcome.plan["operands"].update(

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, warn
 from gemmlab.quant.codecs import common
 from gemmlab.quant.codecs.common import Arrays, Codec, Stored
 from gemmlab.quant.integer_weight import IntegerWeight
@@ -54,17 +54,45 @@ def gptq_zeros(stored: Stored) -> tuple[int, np.ndarray]:
     return bits, zeros.T.astype(np.int16)
 
 
+def add_ones(words: np.ndarray, bits: int) -> np.ndarray:
+    """Undo GPTQModel's version 1, which subtracts a one in every field from each whole word.
+
+    A zero point of 0 borrows from the next field there, so the addition has to carry.
+    """
+    ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+    return (words.view(np.uint32) + ones).view(np.int32)
+
+
+def _version_1_zeros(stored: Stored, bits: int, zeros: np.ndarray) -> np.ndarray:
+    """The zero points that are stored less one. Only a stored field of all ones is in doubt."""
+    top = (1 << bits) - 1
+    is_top = (top == zeros.T).reshape(-1, 32 // bits)
+    # For a zero point of 0, AutoGPTQ sets all the rest of the word to ones. GPTQModel does not.
+    has_borrowed = (is_top[:, :-1] & ~is_top[:, 1:]).any()
+    if has_borrowed and stored.wrap_zeros is None:
+        warn(
+            f"{is_top.sum()} stored zero points are {top}, in words such as GPTQModel writes: each "
+            "is read as a 0 that borrowed from the next. With wrap_zeros, each is read on its own"
+        )
+        words = add_ones(stored.integers("qzeros", 4), bits)
+        return common.unpack_words(words, bits).T.astype(np.int16)
+    if has_borrowed:
+        warn(
+            "wrap_zeros reads each zero point on its own, but these words are such as GPTQModel "
+            "writes, where a 0 borrows from the next: if it wrote them, leave wrap_zeros out"
+        )
+    if is_top.any() and stored.wrap_zeros is None:
+        raise InputError(
+            f"{is_top.sum()} stored zero points are {top}, which some GPTQ v1 readers "
+            f"take as 0 and others as {top + 1}: pass wrap_zeros=True for 0, or False"
+        )
+    return (zeros + 1) & top if stored.wrap_zeros else zeros + 1
+
+
 def _decode_gptq(version: int, stored: Stored) -> IntegerWeight:
     (bits, zeros), (scales, fmt) = gptq_zeros(stored), stored.scales("scales")
     if version == 1:
-        zeros += 1
-        if count := int((zeros == 1 << bits).sum()):
-            if stored.wrap_zeros is None:
-                raise InputError(
-                    f"{count} stored zero points are {(1 << bits) - 1}, which some GPTQ v1 readers "
-                    f"take as 0 and others as {1 << bits}: pass wrap_zeros=True for 0, or False"
-                )
-            zeros %= (1 << bits) + (not stored.wrap_zeros)
+        zeros = _version_1_zeros(stored, bits, zeros)
     codes = common.unpack_words(stored.integers("qweight", 4).T, bits)
     index = stored.integers("g_idx", ndim=1) if stored.has("g_idx") else None
     return common.assemble(stored, bits, codes, zeros, (scales.T, fmt), index)
