@@ -66,7 +66,7 @@ def add_ones(words: np.ndarray, bits: int) -> np.ndarray:
 def _version_1_zeros(stored: Stored, bits: int, zeros: np.ndarray) -> np.ndarray:
     """The zero points that are stored less one. Only a stored field of all ones is in doubt."""
     top = (1 << bits) - 1
-    is_top = (top == zeros.T).reshape(-1, 32 // bits)
+    is_top = np.equal(zeros.T, top).reshape(-1, 32 // bits)
     # For a zero point of 0, AutoGPTQ sets all the rest of the word to ones. GPTQModel does not.
     has_borrowed = (is_top[:, :-1] & ~is_top[:, 1:]).any()
     if has_borrowed and stored.wrap_zeros is None:
