@@ -101,11 +101,18 @@ def _has_inputs_first(layer: str, parts: Parts, config: Config) -> bool:
     """Whether an expert of a stacked parameter is (in, out). The files do not state it."""
     weight = parts["weight"]
     scale = next(parts[name] for name in SCALE_NAMES if name in parts)
-    if type_name(weight) == "uint8" and scale.dim() == 2:  # FP4, whose scales run along `in`
-        return len(scale) != len(weight)
+    is_known_model = config["model_type"].startswith(_INPUTS_FIRST)
+    if type_name(weight) == "uint8" and scale.dim() == 2:  # FP4, whose blocks should run along `in`
+        has_blocks_first = len(scale) != len(weight)
+        if is_known_model and not has_blocks_first:
+            raise InputError(
+                f"{layer} is FP4 in blocks along its outputs, as ModelOpt writes MXFP4 for "
+                f"{config['model_type']}; only blocks along the inputs are supported"
+            )
+        return has_blocks_first
     # The hidden size is the output of a down projection, and the input of the others.
     is_hidden = [size == config["hidden_size"] for size in weight.shape]
     if weight.is_floating_point() and sum(is_hidden) == 1 and layer.endswith("_proj"):
         return is_hidden[1 if layer.endswith("down_proj") else 0]
     # ModelOpt splits the experts of all other models into layers.
-    return config["model_type"].startswith(_INPUTS_FIRST) or config["quant_method"] == "modelopt"
+    return is_known_model or config["quant_method"] == "modelopt"

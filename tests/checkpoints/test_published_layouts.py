@@ -253,3 +253,12 @@ def test_unpacked_integers_are_as_compressed_tensors_reads_them(tmp_path, bits, 
     strategy = {(): "tensor", (N, 1): "channel", (N, 5): "group"}[grid]
     how = forward.QuantizationArgs(strategy=strategy, **scheme)
     assert_same_bits(weight.dequantize(), forward.dequantize(codes, scale, zeros, how))
+
+
+def test_fp4_blocks_along_an_experts_outputs_are_refused(tmp_path):
+    parts, _ = stack("mxfp4-pack-quantized")
+    parts = {"": parts[".weight_packed"], "_weight_scale": parts[".weight_scale"]}
+    config = MODELOPT | {"quant_algo": "W4A8_MXFP4_FP8"}
+    write(tmp_path, "mlp.experts.down_proj", parts, config, model_type="llama4")
+    with pytest.raises(gl.InputError, match="blocks along its outputs"):
+        gl.load_quantized(tmp_path, "experts.0.down_proj")

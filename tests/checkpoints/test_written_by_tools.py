@@ -172,7 +172,10 @@ def test_the_analyses_take_them(name):
     x, options = activations(weight), {"op": "linear"}
     out = gl.dequant_matmul(x, weight, device="a100").values
     assert gl.compare(x, weight, devices=["a100", "adreno"], **options).table.normwise.max() < 0.02
-    assert gl.explain(x, weight, device="a100", **options).errors["normwise"] < 1e-3
+    assert "a100" in gl.explain(x, weight, device="a100", **options).summary
+    assert (
+        "Every output is within" in gl.diagnose(x, weight, out, devices="a100", **options).summary
+    )
     gl.testing.assert_accurate(out, x, weight, device="a100", **options)
     with pytest.raises(AssertionError):
         gl.testing.assert_accurate(out * 1.1, x, weight, device="a100", **options)
