@@ -21,6 +21,8 @@ class Engine(Protocol):
     ) -> np.ndarray:
         """The accumulators after (..., M, K) times (..., K, N), starting from c or from +0.
 
+        An operand holds floats or, if it is unsigned, its format's own words.
+
         With `promote_every`, a new piece starts from +0 after that many positions, and the pieces'
         results are added to c in order, rounding to nearest even.
 

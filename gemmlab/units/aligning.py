@@ -14,7 +14,8 @@ NO_EXPONENT = -400  # below that of any product, and still a float64 power of tw
 
 
 def largest_exponent(block: Block, ks: Sequence[int]) -> Lanes:
-    return reduce(Lanes.at_least, map(block.exponent, ks)).to(I32)
+    """Far below any real exponent, whatever scale is added, if every product is zero."""
+    return block.largest_exponent(ks, -8192)
 
 
 def chopped_sum(

@@ -7,7 +7,7 @@ or plain integer arithmetic, and no engine may change a bit of it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ class Kind(NamedTuple):
     bits: int
 
 
-BOOL, I16, I32, I64 = (Kind(False, bits) for bits in (1, 16, 32, 64))
+BOOL, I8, I16, I32, I64 = (Kind(False, bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = Kind(True, 32), Kind(True, 64)
 
 
@@ -85,7 +85,11 @@ class Lanes:
 
     def halved(self, times: Lanes | int) -> Lanes:
         """Whole numbers over a power of two, rounded down."""
-        return self._apply("ashr", self.like(times)._apply("umin", self.kind.bits - 1))
+        return self.shifted_down(self.like(times)._apply("umin", self.kind.bits - 1))
+
+    def shifted_down(self, times: Lanes | int) -> Lanes:
+        """As `halved`, for fewer times than the kind has bits."""
+        return self._apply("ashr", times)
 
     def exponent(self) -> Lanes:
         """Of float32 numbers, as int32: -127 for zero and subnormals, 128 for infinity and NaN."""
@@ -111,8 +115,8 @@ class Block(Protocol):
 
     def factors(self, k: int) -> tuple[Lanes, Lanes]: ...
 
-    def exponent(self, k: int) -> Lanes:
-        """exp(a) + exp(b) in int16; far below any real exponent where a factor is zero."""
+    def largest_exponent(self, ks: Sequence[int], least: int) -> Lanes:
+        """In int32, the largest of `least` and of exp(a) + exp(b) where neither factor is zero."""
 
     def accumulator(self) -> Lanes: ...
 

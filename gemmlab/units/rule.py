@@ -55,8 +55,8 @@ class VectorForms(NamedTuple):
 
     The *wide* form takes any input. The *narrow* form keeps each product in 32 bits, and an engine
     uses it only for finite operands within `narrow_range(unit, formats)`. Where that is None, the
-    narrow form takes any input too. With `unroll`, one call does that many blocks, so a block of
-    products that are all -0 must leave the accumulator as it is.
+    narrow form takes any input too, and must not ask for exponents. With `unroll`, one call does
+    that many blocks, so a block of products that are all -0 must leave the accumulator as it is.
     """
 
     emit: Callable[[Unit, Block, bool], Lanes]

@@ -26,8 +26,7 @@ def largest_sum(unit: Unit) -> int:
 
 def top(block: Block, ks: Sequence[int]) -> Lanes:
     """The word of 2**E, for the largest exponent E of the products."""
-    exponent = reduce(Lanes.at_least, map(block.exponent, ks)).at_least(RANGE.lowest)
-    return (exponent + 127).to(I32) << 23
+    return (block.largest_exponent(ks, RANGE.lowest) + 127) << 23
 
 
 def scale(top: Lanes, bits: int) -> Lanes:

@@ -1,20 +1,24 @@
 """Run a unit over whole matrices: the fast twin of `units.exact.chain`."""
 
 import math
+from functools import cache
 
 import numpy as np
 
 from gemmlab.batches import flatten, product_shape
-from gemmlab.engines.cpu.driver import WIDTH, Packing, Settings, compiled_driver
+from gemmlab.engines.cpu.driver import WIDTH, Lines, Settings, compiled_driver
 from gemmlab.engines.cpu.micro_kernel import micro_kernel
+from gemmlab.engines.cpu.packer import Packing, packer
 from gemmlab.formats.records import TF32, Format
 from gemmlab.formats.rounding import wrapped
+from gemmlab.formats.words import holds_words, widened
 from gemmlab.threads import run_ranges, thread_count
 from gemmlab.units.rule import NarrowRange
 from gemmlab.units.unit import BlockScales, Unit
 
 _CHUNK = 256  # positions along K that are packed at once
 _TILE = 1024  # rows and columns of one task, at most
+_PACKING_COST = 6  # of an element of B, in multiply-adds
 
 
 def run_chain(
@@ -40,16 +44,14 @@ def run_chain(
 
     piece_scales = (np.empty((0, 0), carrier),) * 2
     if scales and unit.scale_format:
-        a, b = (
-            _with_scales(unit, a, scales.a, scales.block),
-            _with_scales(unit, b.T, scales.b.T, scales.block).T,
-        )
+        a = _with_scales(unit, widened(a, formats[0]), scales.a, scales.block)
+        b = _with_scales(unit, widened(b, formats[1]).T, scales.b.T, scales.block).T
         length = a.shape[-1]
     elif scales:
         assert promote_every == scales.block
-        piece_scales = (scales.a, scales.b.T)
+        piece_scales = (np.asarray(scales.a, carrier), np.asarray(scales.b.T, carrier))
 
-    batch = flatten(a, b)
+    batch = flatten(*(x if holds_words(x) else np.asarray(x, carrier) for x in (a, b)))
     a, b, pairs = batch
     out = result.reshape(batch.shape)
     # Columns fill the vector lanes, and products commute: transpose if that wastes fewer lanes.
@@ -58,42 +60,36 @@ def run_chain(
         a, b, pairs, piece_scales = b, a, pairs[::-1].copy(), piece_scales[::-1]
         formats, out = (formats[1], formats[0]), out.swapaxes(1, 2)
 
-    work = out.shape[0] * out.shape[1] * _round_up(out.shape[2], WIDTH) * length
-    tile_rows, tile_columns, tiles = _tiling(out.shape, thread_count(work))
-    stride, narrow_range = unit.stride, unit.forms.narrow_range(unit, formats)
-    packings = _packing(unit, formats[0], unit.forms.unroll > 1), _packing(unit, formats[1], False)
-    lowest, highest, spread, holds_accumulators = narrow_range or NarrowRange()
-    settings = Settings(
-        micro_kernel(unit, True),
-        micro_kernel(unit, narrow_range is None),
-        int(narrow_range is not None or any(p.mask != -1 or p.flush_below for p in packings)),
-        lowest,
-        highest,
-        spread,
-        int(holds_accumulators),
-        stride,
-        int(c is not None),
-        promote_every or 0,
-        tile_rows,
-        tile_columns,
-    )
-    chunk = min(_CHUNK // stride * stride, _round_up(length, stride))
-    panels = tile_columns // WIDTH
+    work = len(out) * (out.shape[1] + _PACKING_COST) * _round_up(out.shape[2], WIDTH) * length
+    *tile, tiles = _tiling(out.shape, thread_count(work))
+    of_unit, packers = _compiled_parts(unit, formats, a.itemsize, b.itemsize)
+    chunk = min(_CHUNK // unit.stride * unit.stride, _round_up(length, unit.stride))
+    settings = Settings(*of_unit, length, chunk, int(c is not None), promote_every or 0, *tile)
+    lines = [Lines(x.ctypes.data, *x.strides, packers[i]) for i, x in enumerate((a, b))]
     driver = compiled_driver(carrier)
 
-    def task(first: int, last: int) -> None:
-        scratch = (
-            _aligned((panels + 1, chunk, WIDTH), carrier),
-            _aligned((panels + 1, chunk, WIDTH), np.dtype(np.int16)),
-            np.zeros((panels + 1, 2, WIDTH), np.int32),
-            _aligned((2 if promote_every else 1, panels, tile_rows, WIDTH), carrier),
-            np.zeros((2, WIDTH), np.int64),
-            np.empty((WIDTH, WIDTH), carrier),
-        )
-        driver(a, b, pairs, out, piece_scales, packings, settings, scratch, first, last)
+    def task(first: int, last: int, kept_alive: object = (a, b)) -> None:
+        driver(*lines, pairs, out, piece_scales, settings, first, last)
 
     run_ranges(task, tiles, work)
     return result
+
+
+@cache
+def _compiled_parts(
+    unit: Unit, formats: tuple[Format, Format], *sizes: int
+) -> tuple[tuple[int, ...], list[int]]:
+    """The first fields of the Settings, and the two operands' packers."""
+    narrow_range = unit.forms.narrow_range(unit, formats)
+    readings = [unit.rule.reading(fmt) for fmt in formats]
+    is_changed = TF32 in formats or any(reading.subnormals != "kept" for reading in readings)
+    packers = [
+        packer(Packing(fmt, size, reading, side == 0, is_changed or narrow_range is not None))
+        for side, (fmt, size, reading) in enumerate(zip(formats, sizes, readings, strict=True))
+    ]
+    kernels = micro_kernel(unit, True), micro_kernel(unit, narrow_range is None)
+    fields = *kernels, *(narrow_range or NarrowRange()), unit.stride, unit.forms.unroll > 1
+    return tuple(map(int, fields)), packers
 
 
 def _with_scales(unit: Unit, lines: np.ndarray, scales: np.ndarray, block: int) -> np.ndarray:
@@ -107,17 +103,6 @@ def _with_scales(unit: Unit, lines: np.ndarray, scales: np.ndarray, block: int) 
     by_group[:, : repeated.shape[1]] = repeated
     parts = [x.reshape(len(lines), blocks, -1) for x in (padded, by_group)]
     return np.concatenate(parts, axis=2).reshape(len(lines), -1)
-
-
-def _packing(unit: Unit, fmt: Format, negative_padding: bool) -> Packing:
-    reading = unit.rule.reading(fmt)
-    return Packing(
-        mask=~0x1FFF if fmt == TF32 else -1,
-        flush_below=0 if reading.subnormals == "kept" else (fmt.min_exponent + 127) << 23,
-        flush_mask=-(1 << 31) if reading.subnormals == "signed zero" else 0,
-        min_exponent=(reading.widened_to or fmt).min_exponent,
-        negative_padding=int(negative_padding),
-    )
 
 
 def _tiling(shape: tuple[int, ...], threads: int) -> tuple[int, int, int]:
@@ -135,14 +120,6 @@ def _tiling(shape: tuple[int, ...], threads: int) -> tuple[int, int, int]:
             across += 1
         else:
             down += 1
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -17,19 +17,18 @@ from numba.extending import intrinsic
 from gemmlab.compiling import compiled
 
 WIDTH = 32  # equals vectors.WIDTH, which the cache would not track
-_ZERO = -8192  # the exponent of zero: two of them add without overflowing int16
-_NONFINITE = 8192
-_SQUARE = 8
+# Up to this exponent of an operand, adding zero's gives a sum below the narrow range.
+_HIGHEST_OPERAND = 27
 
 
-class Packing(NamedTuple):
-    """How the unit reads one operand's float32 words."""
+class Lines(NamedTuple):
+    """An operand as (batch, line, k): its address, its strides in bytes, and its packer."""
 
-    mask: int  # the bits that it sees
-    flush_below: int  # magnitudes, as words, below this one become zero
-    flush_mask: int  # the bits that such a word keeps: its sign, or none
-    min_exponent: int
-    negative_padding: int  # pad K with -0, so that the blocks past its end change nothing
+    address: int
+    batch_stride: int
+    line_stride: int
+    k_stride: int
+    packer: int
 
 
 class Settings(NamedTuple):
@@ -37,12 +36,14 @@ class Settings(NamedTuple):
 
     narrow_kernel: int
     wide_kernel: int
-    inspects_operands: int
     lowest: int
     highest: int
     spread: int
     holds_accumulators: int
     stride: int
+    negative_padding: int  # pad A's K with -0, so that the blocks past its end change nothing
+    length: int
+    chunk: int
     has_start: int  # whether the output holds the first accumulators, or they are zero
     promote_every: int  # 0: never
     tile_rows: int
@@ -50,103 +51,33 @@ class Settings(NamedTuple):
 
 
 @intrinsic
-def _call(typing_context: Any, address: Any, arrays: Any, rows: Any, strides: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        words = []
-        for i, kind in enumerate(arrays):
-            array = context.make_array(kind)(
-                context, builder, builder.extract_value(arguments[1], i)
-            )
-            words.append(builder.ptrtoint(array.data, word))
-        function = ir.FunctionType(word, [word] * 8).as_pointer()
-        return builder.call(builder.inttoptr(arguments[0], function), [*words, *arguments[2:]])
+def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """Call a function of whole numbers. An array among the arguments stands for its address."""
 
-    return types.int64(types.int64, arrays, types.int64, types.int64), generate
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, given: Any) -> Any:
+        word, words = ir.IntType(64), []
+        for kind, value in zip(arguments, cgutils.unpack_tuple(builder, given[1]), strict=True):
+            if isinstance(kind, types.Array):
+                array = context.make_array(kind)(context, builder, value)
+                value = builder.ptrtoint(array.data, word)
+            words.append(value)
+        function = ir.FunctionType(word, [word] * len(words)).as_pointer()
+        return builder.call(builder.inttoptr(given[0], function), words)
 
-
-@intrinsic(prefer_literal=True)
-def _copy_square(
-    typing_context: Any, source: Any, values: Any, lane: Any, k: Any, k_is_last: Any
-) -> Any:
-    """values[k:k + 8, lane:lane + 8] = source[lane:lane + 8, k:k + 8].T, by whole vectors."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(context.get_value_type(values.dtype), _SQUARE)
-        lane, k = arguments[2:4]
-
-        def lines(which: int, first: Any, second: Any, axis: int) -> list[Any]:
-            kind = signature.args[which]
-            array = context.make_array(kind)(context, builder, arguments[which])
-            corner = cgutils.get_item_pointer(context, builder, kind, array, [first, second])
-            stride = builder.extract_value(array.strides, axis)
-            offsets = (builder.mul(stride, stride.type(i)) for i in range(_SQUARE))
-            return [cgutils.pointer_add(builder, corner, o, vector.as_pointer()) for o in offsets]
-
-        def interleaved(x: Any, y: Any, start: int) -> Any:
-            order = [start + i // 2 + i % 2 * _SQUARE for i in range(_SQUARE)]
-            return builder.shuffle_vector(x, y, ir.VectorType(ir.IntType(32), _SQUARE)(order))
-
-        turns, half = k_is_last.literal_value, _SQUARE // 2
-        square = [builder.load(line, align=1) for line in lines(0, lane, k, 0 if turns else 1)]
-        for _ in range(3 * turns):  # three perfect shuffles transpose it
-            square = [
-                interleaved(square[i], square[i + half], start)
-                for i in range(half)
-                for start in (0, half)
-            ]
-        for line, place in zip(square, lines(1, k, lane, 0), strict=True):
-            builder.store(line, place, align=1)
-
-    if not isinstance(k_is_last, types.Literal):
-        return None
-    return types.void(source, values, types.int64, types.int64, k_is_last), generate
+    return types.int64(types.int64, arguments), generate
 
 
 @numba.njit(nogil=True)
-def _pack(source: Any, values: Any, padded: int, packing: Packing) -> None:
-    """Copy source[lane, k] to values[k, lane], and pad both axes with zeros."""
-    lanes, length = source.shape
-    if lanes < WIDTH:
-        values[:length] = 0.0
-    values[length:padded] = -0.0 if packing.negative_padding else 0.0
-    across, along = lanes - lanes % _SQUARE, length - length % _SQUARE
-    if source.strides[1] == source.itemsize:
-        for lane in range(0, across, _SQUARE):
-            for k in range(0, along, _SQUARE):
-                _copy_square(source, values, lane, k, 1)
-    elif source.strides[0] == source.itemsize:
-        for k in range(0, along, _SQUARE):
-            for lane in range(0, across, _SQUARE):
-                _copy_square(source, values, lane, k, 0)
-    else:
-        across = 0
-    for lane in range(lanes):
-        for k in range(along if lane < across else 0, length):
-            values[k, lane] = source[lane, k]
-
-
-@numba.njit(nogil=True)
-def _inspect(values: Any, exponents: Any, span: Any, padded: int, packing: Packing) -> None:
-    """Apply the unit's reading in place; fill in exponents, and each lane's least and greatest."""
-    words = values.view(np.int32)
-    mask, flush_below = np.int32(packing.mask), np.int32(packing.flush_below)
-    flush_mask, least = np.int32(packing.flush_mask), np.int32(packing.min_exponent)
-    low, high = span[0], span[1]
-    low[:] = 200
-    high[:] = -200
-    for k in range(padded):
-        for lane in range(words.shape[1]):
-            word = np.int32(words[k, lane] & mask)
-            if np.int32(word & 0x7FFFFFFF) < flush_below:
-                word = np.int32(word & flush_mask)
-            size = np.int32(word & 0x7FFFFFFF)
-            exponent = max(np.int32((size >> 23) - 127), least)
-            words[k, lane] = word
-            exponents[k, lane] = exponent if size else np.int32(_ZERO)
-            low[lane] = min(low[lane], exponent if size else np.int32(200))
-            marked = np.int32(_NONFINITE) if exponent == 128 else exponent
-            high[lane] = max(high[lane], marked if size else np.int32(-200))
+def _pack(lines: Lines, first: int, count: int, ks: Any, panel: Any, zero: float) -> None:
+    """Pack `count` lines from `first`. `ks` is their start, their length, and that padded."""
+    start, length, padded = ks
+    values, exponents, spans = panel
+    for k in range(length, padded):
+        for lane in range(WIDTH):
+            values[k, lane] = zero
+    source = lines.address + first * lines.line_stride + start * lines.k_stride
+    shape = lines.line_stride, lines.k_stride, count, length, padded
+    _call(lines.packer, (source, *shape, values, exponents, spans))
 
 
 @intrinsic
@@ -187,7 +118,7 @@ def _advance(
     operands: Any,
     sums: Any,
     a_spans: Any,
-    b_spans: Any,
+    b_span: Any,
     strides: int,
     settings: Settings,
     lists: Any,
@@ -196,8 +127,9 @@ def _advance(
     """Run each row of one panel against another panel, in the narrow form where that is exact."""
     narrow = wide = 0
     for row in range(len(sums)):
-        low, high = a_spans[0, row] + b_spans[0, 0], a_spans[1, row] + b_spans[1, 0]
+        low, high = a_spans[0, row] + b_span[0], a_spans[1, row] + b_span[1]
         fits = low >= settings.lowest and high <= settings.highest and high - low <= settings.spread
+        fits = fits and max(a_spans[1, row], b_span[1]) <= _HIGHEST_OPERAND
         if fits and settings.holds_accumulators:
             fits = _in_fast_range(sums[row], settings.lowest, settings.highest)
             for lane in range(sums.shape[1]):
@@ -208,23 +140,19 @@ def _advance(
         else:
             lists[1, wide] = row
             wide += 1
-    if narrow and _call(settings.narrow_kernel, (*operands, sums, lists[0]), narrow, strides):
+    if narrow and _call(settings.narrow_kernel, (*operands, sums, lists[0], narrow, strides)):
         for row in lists[0, :narrow]:
             sums[row] = saved[row]
             lists[1, wide] = row
             wide += 1
     if wide:
-        _call(settings.wide_kernel, (*operands, sums, lists[1]), wide, strides)
+        _call(settings.wide_kernel, (*operands, sums, lists[1], wide, strides))
 
 
 @numba.njit(nogil=True)
-def _run_tile(
-    a: Any, b: Any, out: Any, scales: Any, packings: Any, settings: Settings, scratch: Any
-) -> None:
-    values, exponents, spans, sums, lists, saved = scratch
-    chunk = values.shape[1]
-    rows, length = a.shape
-    columns = b.shape[0]
+def _run_tile(a: Lines, b: Lines, out: Any, scales: Any, settings: Settings, scratch: Any) -> None:
+    a_panel, (b_values, b_exponents, b_spans), sums, lists, saved = scratch
+    (rows, columns), length = out.shape, settings.length
     panels = (columns + WIDTH - 1) // WIDTH
     promoting = settings.promote_every > 0
     accumulators, results = sums[0, :panels], sums[1 if promoting else 0, :panels]
@@ -238,29 +166,32 @@ def _run_tile(
 
     start = 0
     while start < length:
-        stop = min(start + chunk, length)
+        stop = min(start + settings.chunk, length)
         if promoting:
             stop = min(stop, (start // settings.promote_every + 1) * settings.promote_every)
         strides = (stop - start + settings.stride - 1) // settings.stride
-        padded = strides * settings.stride
+        ks = start, stop - start, strides * settings.stride
 
-        # Slot 0 holds the current panel of A, and the others hold B.
-        for slot in range(1, panels + 1):
-            _pack(
-                b[(slot - 1) * WIDTH : slot * WIDTH, start:stop], values[slot], padded, packings[1]
-            )
-            if settings.inspects_operands:
-                _inspect(values[slot], exponents[slot], spans[slot], padded, packings[1])
-                spans[slot, 0, 0] = spans[slot, 0].min()
-                spans[slot, 1, 0] = spans[slot, 1].max()
         for first in range(0, rows, WIDTH):
-            _pack(a[first : first + WIDTH, start:stop], values[0], padded, packings[0])
-            if settings.inspects_operands:
-                _inspect(values[0], exponents[0], spans[0], padded, packings[0])
-            for slot in range(1, panels + 1):
-                operands = (values[0], exponents[0], values[slot], exponents[slot])
-                target = accumulators[slot - 1, first : min(first + WIDTH, rows)]
-                _advance(operands, target, spans[0], spans[slot], strides, settings, lists, saved)
+            height = min(WIDTH, rows - first)
+            _pack(a, first, height, ks, a_panel, -0.0 if settings.negative_padding else 0.0)
+            for panel in range(panels):
+                slot = panel % len(b_values)  # with one panel of A, those of B share one slot
+                values, exponents, spans = b_values[slot], b_exponents[slot], b_spans[slot]
+                if first == 0:
+                    width = min(WIDTH, columns - panel * WIDTH)
+                    if width < WIDTH:
+                        values.reshape(-1)[:] = 0.0
+                    _pack(b, panel * WIDTH, width, ks, (values, exponents, spans), 0.0)
+                    for lane in range(WIDTH):
+                        spans[0, 0] = min(spans[0, 0], spans[0, lane])
+                        spans[1, 0] = max(spans[1, 0], spans[1, lane])
+                operands, span = (
+                    (a_panel[0], a_panel[1], values, exponents),
+                    (spans[0, 0], spans[1, 0]),
+                )
+                target = accumulators[panel, first : first + height]
+                _advance(operands, target, a_panel[2], span, strides, settings, lists, saved)
 
         if promoting and (stop == length or stop % settings.promote_every == 0):
             _promote(accumulators, results, rows, scales, start // settings.promote_every)
@@ -273,32 +204,51 @@ def _run_tile(
                 target[lane] = line[lane]
 
 
+@numba.njit(nogil=True)
+def _aligned(size: int, dtype: Any) -> Any:
+    """An uninitialised array that starts on a cache line."""
+    raw = np.empty(size + 64, dtype)
+    start = -np.int64(raw.ctypes.data) % 64 // raw.itemsize
+    return raw[start : start + size]
+
+
+@numba.njit(nogil=True)
+def _from_line(lines: Lines, batch: int, line: int) -> Lines:
+    address = lines.address + batch * lines.batch_stride + line * lines.line_stride
+    return Lines(address, lines.batch_stride, lines.line_stride, lines.k_stride, lines.packer)
+
+
 def _run_tiles(
-    a: Any,
-    b: Any,
-    pairs: Any,
-    out: Any,
-    scales: Any,
-    packings: Any,
-    settings: Settings,
-    scratch: Any,
-    first: int,
-    last: int,
+    a: Lines, b: Lines, pairs: Any, out: Any, scales: Any, settings: Settings, first: int, last: int
 ) -> None:
-    down = (out.shape[1] + settings.tile_rows - 1) // settings.tile_rows
-    across = (out.shape[2] + settings.tile_columns - 1) // settings.tile_columns
+    height, width, chunk = settings.tile_rows, settings.tile_columns, settings.chunk
+    panels, size = width // WIDTH, chunk * WIDTH
+    slots, copies = panels if height > WIDTH else 1, 2 if settings.promote_every else 1
+    spans = np.zeros((slots + 1, 2, WIDTH), np.int32)
+    values = _aligned((slots + 1) * size, out.dtype).reshape((slots + 1, chunk, WIDTH))
+    a_exponents = _aligned(size, np.int32).reshape((chunk, WIDTH))
+    b_exponents = _aligned(slots * size, np.int8).reshape((slots, chunk, WIDTH))
+    scratch = (
+        (values[0], a_exponents, spans[0]),
+        (values[1:], b_exponents, spans[1:]),
+        _aligned(copies * height * width, out.dtype).reshape((copies, panels, height, WIDTH)),
+        np.zeros((2, WIDTH), np.int64),
+        np.empty((WIDTH, WIDTH), out.dtype),
+    )
+
+    down, across = (out.shape[1] + height - 1) // height, (out.shape[2] + width - 1) // width
     for tile in range(first, last):
-        batch = tile // (down * across)
-        top = tile // across % down * settings.tile_rows
-        left = tile % across * settings.tile_columns
-        rows = slice(top, top + settings.tile_rows)
-        columns = slice(left, left + settings.tile_columns)
+        batch, top, left = (
+            tile // (down * across),
+            tile // across % down * height,
+            tile % across * width,
+        )
+        rows, columns = slice(top, top + height), slice(left, left + width)
         _run_tile(
-            a[pairs[0, batch], rows],
-            b[pairs[1, batch], columns],
+            _from_line(a, pairs[0, batch], top),
+            _from_line(b, pairs[1, batch], left),
             out[batch, rows, columns],
             (scales[0][rows], scales[1][columns]),
-            packings,
             settings,
             scratch,
         )
@@ -306,28 +256,11 @@ def _run_tiles(
 
 @cache
 def compiled_driver(dtype: np.dtype) -> Any:
-    """`_run_tiles` for one carrier type, compiled once for every stride and every unit."""
-    number = numba.from_dtype(dtype)
-    operand = types.Array(number, 3, "A", readonly=True)
-    signature = types.void(
-        operand,
-        operand,
-        types.int64[:, ::1],
-        number[:, :, :],
-        types.UniTuple(types.Array(number, 2, "A", readonly=True), 2),
-        types.UniTuple(types.NamedUniTuple(types.int64, len(Packing._fields), Packing), 2),
-        types.NamedUniTuple(types.int64, len(Settings._fields), Settings),
-        types.Tuple(
-            [
-                number[:, :, ::1],
-                types.int16[:, :, ::1],
-                types.int32[:, :, ::1],
-                number[:, :, :, ::1],
-                types.int64[:, ::1],
-                number[:, ::1],
-            ]
-        ),
-        types.int64,
-        types.int64,
-    )
-    return compiled(_run_tiles, signature)
+    """`_run_tiles` for one carrier type, compiled once for every operand and every unit."""
+    number, whole = numba.from_dtype(dtype), types.int64
+    lines = types.NamedUniTuple(whole, len(Lines._fields), Lines)
+    scales = types.UniTuple(types.Array(number, 2, "A", readonly=True), 2)
+    settings = types.NamedUniTuple(whole, len(Settings._fields), Settings)
+    arguments = lines, lines, whole[:, ::1], number[:, :, :], scales, settings, whole, whole
+    # numba would take longer to work out the arguments' types than a small product takes.
+    return compiled(_run_tiles, arguments).get_overload(arguments)

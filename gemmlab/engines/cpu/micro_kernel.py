@@ -1,15 +1,18 @@
 """Compile a unit's micro-kernel: some rows of one packed panel against another panel."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, reduce
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from gemmlab.engines.cpu.machine_code import address_of
+from gemmlab.engines.cpu.packer import EXPONENT_OF_ZERO
 from gemmlab.engines.cpu.vectors import WIDTH, Vectors, llvm_type
 from gemmlab.formats.records import FLOAT64
-from gemmlab.units.lanes import F32, F64, I16, I32, I64, Kind, Lanes
+from gemmlab.units.lanes import F32, F64, I8, I16, I32, I64, Kind, Lanes, where
+from gemmlab.units.rule import NarrowRange
 from gemmlab.units.unit import Unit
 
 _WORD = ir.IntType(64)
@@ -21,12 +24,14 @@ class _Rows:
     Rows are independent, so the processor overlaps them; short passes let it see several at once.
     """
 
-    def __init__(self, builder: ir.IRBuilder, words: list[ir.Value], kind: Kind) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, words: list[ir.Value], kind: Kind, narrow: bool
+    ) -> None:
         self.builder, self.vectors = builder, Vectors(builder)
-        self.kind, self.count = kind, words[6]
+        self.kind, self.count, self.is_narrow = kind, words[6], narrow
         self.a, self.a_exponents, self.b, self.b_exponents, self.sums, self.rows = (
             builder.inttoptr(word, llvm_type(element).as_pointer())
-            for word, element in zip(words[:6], (kind, I16, kind, I16, kind, I64), strict=True)
+            for word, element in zip(words[:6], (kind, I32, kind, I8, kind, I64), strict=True)
         )
         self.loop, self.overflow_flag = ExitStack(), self._room(I32, 1)
         self.vectors.store(self.vectors.constant(0, I32), self.overflow_flag)
@@ -44,11 +49,21 @@ class _Rows:
         return self.vectors.load(self._line(self.sums, self.row), self.kind)
 
     def factors(self, k: int) -> tuple[Lanes, Lanes]:
-        return self._pair(self.a, self.b, k, self.kind)
+        a = self.builder.load(self.builder.gep(self._at(self.a, k), [self.row]))
+        return self.vectors.broadcast(a, self.kind), self.vectors.load(
+            self._at(self.b, k), self.kind
+        )
 
-    def exponent(self, k: int) -> Lanes:
-        a, b = self._pair(self.a_exponents, self.b_exponents, k, I16)
-        return a + b
+    def largest_exponent(self, ks: Sequence[int], least: int) -> Lanes:
+        pairs = [self._exponents(k) for k in ks]
+        if not self.is_narrow:
+            sums = (_widened(a) + _widened(b) for a, b in pairs)
+            return reduce(Lanes.at_least, sums).at_least(least).to(I32)
+        # The driver sees to it that a sum is below the narrow range just if a factor is zero.
+        top = reduce(Lanes.at_least, (self.vectors.apply("sadd.sat", I8, *pair) for pair in pairs))
+        if least >= NarrowRange().lowest:
+            return top.at_least(least).to(I32)
+        return where(top.to(I16) > NarrowRange().lowest - 1, top.to(I16), least).to(I32)
 
     def next_pass(self, *values: Lanes) -> list[Lanes]:
         kept = [(value, self._room(value.kind, WIDTH)) for value in values]
@@ -75,13 +90,20 @@ class _Rows:
     def _line(self, array: ir.Value, index: ir.Value) -> ir.Value:
         return self.builder.gep(array, [self.builder.mul(index, _WORD(WIDTH))])
 
-    def _pair(self, a: ir.Value, b: ir.Value, k: int, kind: Kind) -> tuple[Lanes, Lanes]:
-        builder, offset = self.builder, [_WORD(k * WIDTH)]
-        own = builder.gep(builder.gep(builder.gep(a, [self.start]), [self.row]), offset)
-        return (
-            self.vectors.broadcast(builder.load(own), kind),
-            self.vectors.load(builder.gep(builder.gep(b, [self.start]), offset), kind),
-        )
+    def _at(self, panel: ir.Value, k: int) -> ir.Value:
+        return self.builder.gep(self.builder.gep(panel, [self.start]), [_WORD(k * WIDTH)])
+
+    def _exponents(self, k: int) -> tuple[Lanes, Lanes]:
+        """A's exponent fills a word, which a processor broadcasts as it loads it."""
+        word = self.builder.load(self.builder.gep(self._at(self.a_exponents, k), [self.row]))
+        words = Vectors(self.builder, WIDTH // 4).broadcast(word, I32)
+        a = self.vectors.apply("view", I8, words)
+        return a, self.vectors.load(self._at(self.b_exponents, k), I8)
+
+
+def _widened(exponents: Lanes) -> Lanes:
+    """In int16, where two of zero's exponents add without overflowing."""
+    return where(exponents.to(I16) > EXPONENT_OF_ZERO, exponents.to(I16), -8192)
 
 
 def kernel_module(unit: Unit, narrow: bool) -> ir.Module:
@@ -95,7 +117,7 @@ def kernel_module(unit: Unit, narrow: bool) -> ir.Module:
     function = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * 8), "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
-    rows = _Rows(builder, list(function.args), F64 if unit.accumulator == FLOAT64 else F32)
+    rows = _Rows(builder, list(function.args), F64 if unit.accumulator == FLOAT64 else F32, narrow)
     with cgutils.for_range(builder, function.args[7]) as stride:
         rows.begin(builder.mul(stride.index, _WORD(unit.stride * WIDTH)))
         rows.end(unit.forms.emit(unit, rows, narrow))

@@ -12,30 +12,29 @@ def llvm_type(kind: Kind) -> ir.Type:
     return {F32: ir.FloatType(), F64: ir.DoubleType()}.get(kind) or ir.IntType(kind.bits)
 
 
-def _vector(kind: Kind) -> ir.VectorType:
-    return ir.VectorType(llvm_type(kind), WIDTH)
-
-
 class Vectors:
     """The CPU's `Emitter`."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self.builder = builder
+    def __init__(self, builder: ir.IRBuilder, width: int = WIDTH) -> None:
+        self.builder, self.width = builder, width
+
+    def _vector(self, kind: Kind) -> ir.VectorType:
+        return ir.VectorType(llvm_type(kind), self.width)
 
     def load(self, pointer: ir.Value, kind: Kind) -> Lanes:
-        """WIDTH consecutive numbers from memory."""
-        pointer = self.builder.bitcast(pointer, _vector(kind).as_pointer())
-        return Lanes(self, kind, self.builder.load(pointer, align=kind.bits // 8))
+        """`width` consecutive numbers from memory."""
+        pointer = self.builder.bitcast(pointer, self._vector(kind).as_pointer())
+        return Lanes(self, kind, self.builder.load(pointer, align=1))
 
     def store(self, lanes: Lanes, pointer: ir.Value) -> None:
-        pointer = self.builder.bitcast(pointer, _vector(lanes.kind).as_pointer())
+        pointer = self.builder.bitcast(pointer, self._vector(lanes.kind).as_pointer())
         self.builder.store(lanes.value, pointer, align=lanes.kind.bits // 8)
 
     def broadcast(self, scalar: ir.Value, kind: Kind) -> Lanes:
         """One number in every lane."""
-        blank, index = ir.Constant(_vector(kind), ir.Undefined), ir.IntType(32)
+        blank, index = ir.Constant(self._vector(kind), ir.Undefined), ir.IntType(32)
         first = self.builder.insert_element(blank, scalar, index(0))
-        zeros = ir.Constant(ir.VectorType(index, WIDTH), None)
+        zeros = ir.Constant(ir.VectorType(index, self.width), None)
         return Lanes(self, kind, self.builder.shuffle_vector(first, blank, zeros))
 
     def constant(self, number: float, kind: Kind) -> Lanes:
@@ -48,14 +47,14 @@ class Vectors:
             value = compare(operation, *values)
         elif operation in ("convert", "view"):
             name = _conversion(source, kind) if operation == "convert" else "bitcast"
-            value = getattr(builder, name)(*values, _vector(kind))
+            value = getattr(builder, name)(*values, self._vector(kind))
         elif operation in ("add", "sub", "mul"):
             value = getattr(builder, f"f{operation}" if kind.is_float else operation)(*values)
         elif operation in ("and_", "or_", "xor", "shl", "lshr", "ashr", "select"):
             value = getattr(builder, operation)(*values)
         else:
-            name = f"llvm.{operation}.v{WIDTH}{'f' if kind.is_float else 'i'}{kind.bits}"
-            signature = ir.FunctionType(_vector(kind), [_vector(kind)] * len(values))
+            name = f"llvm.{operation}.v{self.width}{'f' if kind.is_float else 'i'}{kind.bits}"
+            signature = ir.FunctionType(self._vector(kind), [self._vector(kind)] * len(values))
             function = cgutils.get_or_insert_function(builder.module, signature, name)
             value = builder.call(function, values)
         return Lanes(self, kind, value)

@@ -45,8 +45,7 @@ def _emit(unit: Unit, block: Block, narrow: bool) -> Lanes:
         return emit_join(unit, *emit_sum(unit, block, ks, narrow), block.accumulator(), narrow)
     (top,) = block.next_pass(words.top(block, ks))
     products, top = block.next_pass(words.chopped_sum(block, ks, words.scale(top, bits)), top)
-    c = block.accumulator()
-    return emit_word_join(unit, block, products, top, c, c.view(I32) & words.EXPONENT)
+    return emit_word_join(unit, block, products, top, block.accumulator())
 
 
 def emit_sum(unit: Unit, block: Block, ks: Sequence[int], narrow: bool) -> tuple[Lanes, Lanes]:
@@ -85,31 +84,28 @@ def narrow_range(unit: Unit, formats: tuple[Format, Format]) -> NarrowRange:
     return words.RANGE if fits_words(unit) else NarrowRange()
 
 
-def emit_word_join(
-    unit: Unit, block: Block, products: Lanes, top: Lanes, c: Lanes, c_top: Lanes
-) -> Lanes:
-    """`join` where nothing is wider than 32 bits. `top` and `c_top` are powers of two, as words."""
-    # The total needs up to 39 bits. In multiples of 2**(E - 24) it is `whole`, and 8 more bits in
-    # the low byte of `part`. An arithmetic shift rounds down, as the rule does.
-    bits, fraction = unit.alignment_bits, _SUM_BITS - unit.alignment_bits
-    both = top.at_least(c_top)
-    distance, scaled = (both - top) >> 23, c * words.scale(both, bits)
-    own = where(scaled.equals(0), c, scaled).floor().to(I32)  # an underflow must keep c's sign
-    whole = own + products.halved(distance)
-    near = distance.at_most(fraction)
-    part = products.halved(distance - near).doubled(fraction - near)
-    whole, part, last_place = block.next_pass(whole, part, both - bits * words.BINADE)
+def emit_word_join(unit: Unit, block: Block, products: Lanes, top: Lanes, c: Lanes) -> Lanes:
+    """`join` where nothing is wider than 32 bits. `top` is a power of two, as a word.
 
-    # If the total has 32 + n significant bits, `beyond` has n. Its float's exponent alone is then
-    # 2**(n - 1), and the mask -2**n clears the n bits that rounding down to 32 bits drops.
-    beyond = (whole ^ whole.halved(31)) >> _TOTAL_BITS + 1 - fraction
-    leading_bit = (beyond.to(F32).view(I32) & words.EXPONENT).view(F32).to(I32)
-    mask = (0 - (leading_bit + leading_bit)).at_most(-1)
-    # The low 16 bits and the rest each fit float32, so their fused sum is the one rounding.
-    byte = (1 << fraction) - 1
-    low = (((whole & byte) << fraction) | (part & byte)) & mask
-    total = low.to(F32).fma(c.like(2.0**-fraction), (whole & ~byte).to(F32))
-    return total * last_place.view(F32)
+    The products' sum is below 2**29 of their last place. The total is counted in that place, and is
+    then exact and fits 31 bits, unless c's exponent is more than 5 above `top`. In that case it is
+    counted in 2**-29 of c's binade. Little can then cancel: `whole` has 29 to 31 bits, and the
+    rule's rounding down to 32 bits takes in its earlier one.
+    """
+    bits = unit.alignment_bits
+    if words.largest_sum(unit) > 1 << 29:
+        block.flag_overflow(((1 << 29) - 1) - abs(products))
+    base = top.at_least((c.view(I32) & words.EXPONENT) - 5 * words.BINADE)
+    shift, scaled = ((base - top) >> 23).at_most(31), c * words.scale(base, bits)
+    own = where(scaled.equals(0), c, scaled).floor().to(I32)  # an underflow must keep c's sign
+    whole = own + products.shifted_down(shift)
+    dropped = (products + products).doubled(shift ^ 31)  # the bits shifted out, at the word's top
+    whole, dropped, last_place = block.next_pass(whole, dropped, base - bits * words.BINADE)
+
+    # The first 3, 2 or 1 of the dropped bits make up the 32. They can only break a tie, and so does
+    # an odd `whole`.
+    kept = dropped >> (abs(whole) >> 29) + 29
+    return (whole | kept.at_most(1)).to(F32) * last_place.view(F32)
 
 
 def error_of_terms(unit: Unit, terms: int) -> float:

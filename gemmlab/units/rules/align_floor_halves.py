@@ -51,7 +51,7 @@ def _emit_words(unit: Unit, block: Block, halves: list[range]) -> Lanes:
     c = block.accumulator()
     c_top = c.view(I32) & words.EXPONENT
     c = where(c_top > top - (bits + 2) * words.BINADE, c, 0)
-    return align_floor.emit_word_join(unit, block, products, top, c, c_top)
+    return align_floor.emit_word_join(unit, block, products, top, c)
 
 
 RULE = Rule(
