@@ -97,10 +97,10 @@ def label(device: AnyDevice) -> str:
 
 
 def by_label(devices: Devices) -> dict[str, AnyDevice]:
-    """The distinct devices. Different ones of one name are numbered."""
+    """The distinct devices. Different ones of one name, or on two engines, are numbered."""
     found: dict[str, AnyDevice] = {}
     for device in as_devices(devices):
-        if device not in found.values():
+        if repr(device) not in (repr(other) for other in found.values() if other == device):
             number = 1 + sum(other.name == device.name for other in found.values())
             found[f"{label(device)} #{number}" if number > 1 else label(device)] = device
     return found

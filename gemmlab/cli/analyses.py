@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import gemmlab
-from gemmlab.cli.flags import Command, assignments, files, items, one_device, whole_numbers
+from gemmlab.cli.flags import (
+    Command,
+    add_engine,
+    assignments,
+    emulated_device,
+    files,
+    items,
+    one_device,
+    refuse_engine,
+    whole_numbers,
+)
 from gemmlab.errors import InputError, first_line, plain_name
 
 _EXTRAS = {
@@ -71,6 +81,7 @@ def _shared(add: Any, count: str = "+") -> Any:
     add("--mode", help="a compute mode of the device")
     add("--order", help="scale integer weights `before` or `after` the sum")
     add("--schedule", metavar="NAME|KEY=VALUE,...", help="sliced; splits=4,tile=128; cuts=64:192")
+    add_engine(add)
     add("--json", action="store_true", help="print JSON, not tables")
     add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
     return add
@@ -118,6 +129,8 @@ def _tolerance(arguments: argparse.Namespace) -> int:
         _note("--inputs is not used, as the operands come from the files")
     if arguments.against.lower().partition(":")[0] in ("cpu", "cuda"):
         options["against"] = gemmlab.live_device(arguments.against)
+    elif arguments.engine and plain_name(arguments.against) not in ("stored", "given"):
+        options["against"] = emulated_device(arguments.against, arguments)
     return _print(gemmlab.tolerance(a, b, devices=devices, shape=shape, **options), arguments)
 
 
@@ -127,17 +140,20 @@ def _diagnose(arguments: argparse.Namespace) -> int:
         raise InputError(
             "the files hold no tensor named output, out or y: name it with --operands output=NAME"
         )
-    devices = files(arguments.devices) if arguments.devices else None
+    names = files(arguments.devices) if arguments.devices else gemmlab.devices().profile
+    is_default = not arguments.devices and arguments.engine is None
+    devices = None if is_default else [emulated_device(name, arguments) for name in names]
     return _print(gemmlab.diagnose(a, b, devices=devices, **options), arguments)
 
 
 def _devices(arguments: argparse.Namespace) -> list[Any]:
-    emulated = (
-        [gemmlab.device(name) for name in files(arguments.devices)] if arguments.devices else []
-    )
+    names = files(arguments.devices) if arguments.devices else []
+    emulated = [emulated_device(name, arguments) for name in names]
     devices = emulated + [gemmlab.live_device(name) for name in items(arguments.live or "")]
     if not devices:
         raise InputError("name the devices, as in --devices h100,mi300 or --live cuda:0")
+    if not emulated:
+        refuse_engine(arguments)
     return devices
 
 

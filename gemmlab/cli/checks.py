@@ -2,7 +2,7 @@
 
 import argparse
 
-from gemmlab.cli.flags import Command, names, one_device, print_table
+from gemmlab.cli.flags import Command, add_engine, names, one_device, print_table
 
 
 def add_commands(command: Command) -> None:
@@ -12,6 +12,7 @@ def add_commands(command: Command) -> None:
     add = command("conformance", _conformance, "run other projects' test cases on a device")
     add("--device", help="a profile's name, alias or file")
     add("--live", metavar="DEVICE", help="or a torch device, such as cuda:0")
+    add_engine(add)
     add("--suite", action="append", metavar="NAME[,NAME]", help="run only these suites")
     add("--full", action="store_true", help="compute every output, not a sample of the large cases")
     add("--seed", type=int, default=0, help="default: 0")

@@ -51,13 +51,29 @@ def assignments(text: str, flag: str, example: str) -> dict[str, str]:
     return found
 
 
+def add_engine(add: Any) -> None:
+    add("--engine", help="emulate on this GPU, such as cuda:0, to the same bits; default: cpu")
+
+
+def emulated_device(name: str, arguments: argparse.Namespace) -> Any:
+    """A profile, on the engine that --engine names."""
+    return gemmlab.device(name, engine=arguments.engine)
+
+
+def refuse_engine(arguments: argparse.Namespace) -> None:
+    """For a command that was given no profile to emulate."""
+    if arguments.engine is not None:
+        raise InputError("--engine is where a profile is emulated: leave it out with --live alone")
+
+
 def one_device(arguments: argparse.Namespace) -> Any:
     """The device that --device or --live names."""
     if (arguments.device is None) == (arguments.live is None):
         raise InputError("name one device: --device for an emulated one, or --live for torch's")
     if arguments.live is not None:
+        refuse_engine(arguments)
         return gemmlab.live_device(arguments.live)
-    return gemmlab.device(arguments.device)
+    return emulated_device(arguments.device, arguments)
 
 
 def print_table(table: Any) -> None:

@@ -8,8 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import gemmlab
-from gemmlab.cli.flags import Command, names, one_device, print_table
+from gemmlab.cli.flags import Command, add_engine, emulated_device, names, one_device, print_table
 from gemmlab.errors import InputError, NotModelledError, prefixed
 
 if TYPE_CHECKING:
@@ -20,16 +19,19 @@ def add_commands(command: Command) -> None:
     add = command("record", _record, "run a designed set of products on a GPU, and save them")
     add("--live", metavar="DEVICE", help="a torch device, such as cuda:0")
     add("--device", help="or a profile, to see what its recording would hold")
+    add_engine(add)
     add("--out", type=Path, required=True, metavar="FILE", help="such as mi350.npz")
 
     add = command("verify", _verify, "replay a recording on a profile")
     add("file", metavar="FILE", help="from `gemmlab record`")
     add("--device", required=True, help="a profile's name, alias or file")
+    add_engine(add)
     add("--json", action="store_true", help="print JSON, not a table")
 
     add = command("probe", _probe, "find a device's units from its results, and write a profile")
     add("--live", metavar="DEVICE", help="a torch device, such as cuda:0")
     add("--device", help="or a profile, taken as a black box")
+    add_engine(add)
     add(
         "--out", type=Path, required=True, metavar="FILE", help="a .yaml file; its stem is the name"
     )
@@ -51,7 +53,7 @@ def _record(arguments: argparse.Namespace) -> int:
 def _verify(arguments: argparse.Namespace) -> int:
     from gemmlab.validation.verify import DECLINED, DIFFERS, MATCHES, verify_recording
 
-    device = gemmlab.device(arguments.device)
+    device = emulated_device(arguments.device, arguments)
     table = verify_recording(arguments.file, device)
     machine, counts = table.attrs["machine"], table.verdict.value_counts()
     skipped, notes = table.attrs["skipped"], _notes_on(machine, device)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gemmlab
-from gemmlab.cli.flags import Command, assignments, files, items
+from gemmlab.cli.flags import Command, add_engine, assignments, files, items
 from gemmlab.errors import InputError
 
 _SET_BY_A_MANIFEST = (
@@ -26,6 +26,7 @@ def add_commands(command: Command) -> None:
     add("--checkpoint", metavar="PATH", help="a quantised model's folder or .gguf file")
     add("--layer", metavar="NAME", help="the layer of that checkpoint to study")
     add("--live", metavar="DEVICE", help="also run on this torch device, such as cuda:0")
+    add_engine(add)
     add("--params", type=Path, metavar="FILE", help="parameters that override the preset's")
     add("--captures", metavar="DIR", help="GPU recordings to replay in the evidence appendix")
     add("--recording", metavar="FILE", help="from `gemmlab record` on this GPU, as evidence")
@@ -54,6 +55,7 @@ def _report(arguments: argparse.Namespace) -> int:
     for name in devices or [""]:  # a misspelt name need not wait for torch to load
         if name.lower() != "all":
             gemmlab.device(name)
+    engine = _engine(arguments)
     from gemmlab.report.build import build_reports
     from gemmlab.report.job import plan_jobs
     from gemmlab.report.project import working_folder
@@ -78,6 +80,7 @@ def _report(arguments: argparse.Namespace) -> int:
             params=arguments.params and arguments.params.expanduser(),
             project=arguments.project and arguments.project.expanduser(),
             overrides=overrides,
+            engine=engine,
         )
         for line in dict.fromkeys(job.tensors_taken for job in jobs if job.tensors_taken):
             print(line)
@@ -85,10 +88,22 @@ def _report(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _engine(arguments: argparse.Namespace) -> str:
+    """Its name. On a cluster it is the workers that need the GPU, and they check for it."""
+    from gemmlab.engines.engine import CPU, engine_name
+
+    if arguments.engine is None:
+        return CPU
+    if arguments.scheduler:
+        return engine_name(arguments.engine)
+    return gemmlab.device("ieee", engine=arguments.engine).engine
+
+
 def _reproduce(arguments: argparse.Namespace) -> int:
     for flag in _SET_BY_A_MANIFEST:
         if getattr(arguments, flag):
             raise InputError(f"the manifest sets all the parameters: leave --{flag} out")
+    engine = _engine(arguments)
     from gemmlab.report.build import build_reports
     from gemmlab.report.manifest import read_manifest
     from gemmlab.report.project import working_folder
@@ -100,7 +115,7 @@ def _reproduce(arguments: argparse.Namespace) -> int:
     old, out = read_manifest(path), arguments.out or working_folder() / "outputs" / "reproduced"
     with open_runner(arguments.jobs, arguments.scheduler) as runner:
         project = arguments.project and arguments.project.expanduser()
-        job = plan_again(path, old, out, project, runner.find_live)
+        job = plan_again(path, old, out, project, runner.find_live, engine)
         if job.tensors_taken:
             print(job.tensors_taken)
         build_reports([job], runner, fresh=True)

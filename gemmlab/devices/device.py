@@ -1,9 +1,10 @@
 """An emulated device: a profile, and the choice of a unit for a call."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gemmlab.devices.schema import SPLIT_MODES, Mode, Profile, UnitEntry
+from gemmlab.engines.engine import CPU
 from gemmlab.errors import NotModelledError, RefusedError, choose
 from gemmlab.evidence import ASSUMED, PUBLISHED_MODEL
 from gemmlab.formats.records import E4M3, E4M3FNUZ, FORMATS, INT8, INT32, Format, fp8_pair
@@ -17,6 +18,7 @@ class Device:
 
     profile: Profile
     has_library: bool = True  # if not, its vendor library's refusals do not apply
+    engine: str = field(default=CPU, compare=False)  # where it is emulated, which changes no bit
     is_live = False
 
     @property
@@ -61,6 +63,7 @@ class Device:
 
     def __repr__(self) -> str:
         name = self.name if self.has_library else f"{self.name}, without its library"
+        name = name if self.engine == CPU else f"{name}, engine {self.engine}"
         return f"<emulated {self.title} ({name}): {', '.join(self.formats)}>"
 
 

@@ -5,12 +5,13 @@ import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from gemmlab.devices.device import Device
 from gemmlab.devices.names import chip_key, without_evidence
 from gemmlab.devices.schema import FORMAT_VERSION, Profile, ScaledCall
 from gemmlab.devices.variation import Variation
+from gemmlab.engines.engine import CPU, engine_name
 from gemmlab.errors import InputError, unknown_name
 from gemmlab.evidence import ASSUMED, MEANINGS
 from gemmlab.files.settings import has_key, read_record
@@ -22,7 +23,23 @@ if TYPE_CHECKING:
 PROFILES = Path(__file__).with_name("profiles")
 
 
-def device(name: str | os.PathLike[str] | Device, *, library: bool = True) -> Device:
+class OnEngine(str):
+    """A profile's name or path that brings its engine along. In all else it is that string.
+
+    A report gives these to its notebooks, so that any notebook follows `--engine` as it is written.
+    """
+
+    engine: str
+
+    def __new__(cls, name: str, engine: str = CPU) -> Self:
+        named = super().__new__(cls, name)
+        named.engine = engine
+        return named
+
+
+def device(
+    name: str | os.PathLike[str] | Device, *, library: bool = True, engine: str | None = None
+) -> Device:
     """An emulated device.
 
     Parameters
@@ -33,21 +50,37 @@ def device(name: str | os.PathLike[str] | Device, *, library: bool = True) -> De
     library : bool
         False gives the chip without its vendor library's refusals, for a kernel of your own: any
         recipe of scales, any sizes, and any types of output and bias.
+    engine : str, optional
+        Where the emulation runs: "cpu", or any NVIDIA or AMD GPU by torch's name, such as "cuda:0".
+        The bits are the same, and the results are emulated either way. By default it is "cpu", and
+        a device keeps its own.
 
     Returns
     -------
     Device
-        It has `name`, `title`, `formats`, `recipes`, `modes` and `profile`.
+        It has `name`, `title`, `formats`, `recipes`, `modes`, `engine` and `profile`.
     """
     if not isinstance(library, bool):
         raise InputError(f"library is True or False, not {library!r}")
     if not library:
-        return replace(device(name), has_library=False)
+        return replace(device(name, engine=engine), has_library=False)
+    if isinstance(name, OnEngine):
+        return device(str(name), engine=name.engine if engine is None else engine)
+    if engine is not None:
+        return replace(device(name), engine=_usable_engine(engine))
     if isinstance(name, Device):
         return name
     if isinstance(name, os.PathLike) or str(name).lower().endswith((".yaml", ".yml")):
         return _from_file(Path(name).expanduser())
     return _packaged(str(name))
+
+
+def _usable_engine(given: object) -> str:
+    if (name := engine_name(given)) != CPU:
+        from gemmlab.engines.gpu.place import find_place  # it loads torch
+
+        find_place(name)
+    return name
 
 
 def require_architecture(profile: Device, architecture: str, what: str) -> None:

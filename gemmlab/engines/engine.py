@@ -1,11 +1,15 @@
-"""What the executor asks of an engine."""
+"""What the executor asks of an engine, and the engines' names."""
 
+import re
 from typing import Protocol
 
 import numpy as np
 
+from gemmlab.errors import InputError
 from gemmlab.formats.records import Format
 from gemmlab.units.unit import BlockScales, Unit
+
+CPU = "cpu"
 
 
 class Engine(Protocol):
@@ -27,3 +31,16 @@ class Engine(Protocol):
         `scales` need two matrices. A block-scaled unit applies them itself. Otherwise their blocks
         are the pieces, and each result joins by fma(result, a's scale · b's scale, total).
         """
+
+
+def engine_name(given: object) -> str:
+    """The name "cpu", or a GPU's name with its number, from a string or a torch device."""
+    text = str(given).strip().lower()
+    if text == CPU:
+        return CPU
+    if not (found := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", text)):
+        raise InputError(
+            f"unknown engine {given!r}: choose cpu, or a GPU such as cuda:0, which is also "
+            "torch's name for an AMD one"
+        )
+    return f"cuda:{int(found[1] or 0)}"

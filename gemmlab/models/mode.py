@@ -20,6 +20,7 @@ from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedEr
 from gemmlab.formats.records import TF32
 from gemmlab.models.calls import CALLS
 from gemmlab.models.layers import Layers
+from gemmlab.models.resident import resident_values
 from gemmlab.models.switches import SWITCHES
 from gemmlab.models.targets import find_targets, write
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
@@ -144,6 +145,11 @@ class Emulation:
         is_backward = torch._C._current_graph_task_id() != -1
         if operator is not scaled_mm:
             options |= self._flags(operator, operands, options.get("out_dtype"), is_backward)
+        if not self._keeps_log:
+            values = resident_values(operator, operands, options, self.device, self._schedule)
+            if values is not None:
+                rows.append([])
+                return values
         result = operator(*operands, device=self.device, schedule=self._schedule, **options)
         row = []
         if self._keeps_log:

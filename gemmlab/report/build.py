@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nbformat
 
+from gemmlab.engines.engine import CPU
 from gemmlab.errors import ReportError
 from gemmlab.report import manifest
 from gemmlab.report.cache import Cache
@@ -82,7 +83,8 @@ def build_reports(jobs: list[Job], runner: Runner, *, fresh: bool = False) -> No
         print(f"{names}, emulated, side by side" if job.others else subject)
     total, count = sum(len(job.notebooks) for job in jobs), 0
     noun = "notebook" if total == 1 else "notebooks"
-    print(f"preset {jobs[0].preset}: {total} {noun}, {runner.description}", flush=True)
+    engine = "" if jobs[0].engine == CPU else f", engine {jobs[0].engine}"
+    print(f"preset {jobs[0].preset}: {total} {noun}, {runner.description}{engine}", flush=True)
     failures: list[ReportError] = []
 
     def take(draft: _Draft, name: str, done: Done, is_new: bool) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from gemmlab.engines.engine import CPU
 from gemmlab.evidence import ASSUMED, MEANINGS
 from gemmlab.formats.records import get_format
 from gemmlab.notebook.wording import join, literal
@@ -48,6 +49,7 @@ def title_page(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
     device, live, given = job.device, job.live, job.parameters
     profiles = [other.device for other in job.others] or [device]
     status, absent = "Emulated, not measured", "GPU" if job.others else device.title
+    absent = absent if job.engine == CPU else "matrix unit"  # the engine may be that very GPU
     statement = (
         f"No {absent} ran for this report. Its results come from a bit-level software model "
         "of the matrix unit, under stated assumptions about the library around it. Captions "
@@ -67,6 +69,7 @@ def title_page(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
     facts = [
         *(("Profile", f"{p.name}, SHA-256 {p.sha256[:16]}…") for p in profiles),
         ("Preset", job.preset),
+        *([("Engine", f"{job.engine}, which changes no bit")] if job.engine != CPU else []),
         *([("Seeds", ", ".join(map(str, given.seeds)))] if takes_seeds else []),
         *(
             (kind, f"{Path(name).name}, SHA-256 {manifest['inputs'][name]['sha256'][:16]}…")

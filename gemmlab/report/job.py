@@ -10,6 +10,7 @@ from gemmlab.backends.live.device import LiveDevice
 from gemmlab.checkpoints.load import load_quantized
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
+from gemmlab.engines.engine import CPU
 from gemmlab.errors import InputError, choose, plain_name
 from gemmlab.files.layer import read_operands
 from gemmlab.files.settings import read_nodes
@@ -51,16 +52,17 @@ class Job:
     others: tuple["Job", ...] = ()
     warnings: tuple[str, ...] = ()
     tensors_taken: str = ""  # one line on which of the user's tensors are the operands
+    engine: str = CPU
 
     @property
     def notebook_parameters(self) -> dict[str, Any]:
-        targets: dict[str, Any] = {
-            "device": self.device_argument,
-            "live": self.live and self.live.name,
-        }
+        names = [job.device_argument for job in self.others or [self]]
+        if self.engine != CPU:
+            names = [registry.OnEngine(name, self.engine) for name in names]
+        targets: dict[str, Any] = {"device": names[0], "live": self.live and self.live.name}
         if self.others:
-            targets = {"compared": [job.device_argument for job in self.others]}
-        targets["devices"] = [job.device_argument for job in self.others or [self]]
+            targets = {"compared": list(names)}
+        targets["devices"] = names
         given = self.parameters.model_dump(mode="json")
         if given["inputs"] is None:  # each notebook then has its own
             del given["inputs"]
@@ -122,6 +124,7 @@ def plan_job(
     params: Path | None = None,
     project: Path | None = None,
     overrides: dict[str, Any] | None = None,
+    engine: str = CPU,
 ) -> Job:
     """`live` finds the GPU to run beside a profile."""
     emulated = registry.device(device)
@@ -173,6 +176,7 @@ def plan_job(
         read_bibliography(bibliographies),
         out.expanduser().absolute() / (f"{emulated.name}-live" if target else emulated.name),
         tensors_taken=tensors_taken,
+        engine=engine,
     )
     if not job.notebooks:
         raise InputError("a paper needs a study: name one under `studies`, or with --study")

@@ -42,6 +42,7 @@ def describe(job: Job) -> dict[str, Any]:
         **profiles,
         "mode": "measured" if job.live else "emulated",
         "live": live,
+        "engine": job.engine,
         "preset": job.preset,
         "parameters": job.notebook_parameters,
         "seeds": list(given.seeds),

@@ -17,7 +17,9 @@ import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from papermill.translators import PythonTranslator, papermill_translators
 
+from gemmlab.devices.registry import OnEngine
 from gemmlab.errors import InputError, ReportError, first_line
 from gemmlab.notebook.outputs import is_stopped
 
@@ -58,6 +60,24 @@ class _OwnKernel(AsyncKernelManager):
         argv.append("--log-level=CRITICAL")  # a cell's errors are reported from the notebook
         argv.append("--HistoryManager.enabled=False")
         return KernelSpec(argv=argv, language="python", display_name="gemmlab")
+
+
+class _Translator(PythonTranslator):
+    """Writes the cell of injected parameters, in which a device's name keeps its engine."""
+
+    @classmethod
+    def translate_str(cls, val: str) -> str:
+        text = super().translate_str(str(val))
+        return f'OnEngine({text}, "{val.engine}")' if isinstance(val, OnEngine) else text
+
+    @classmethod
+    def codify(cls, parameters: dict[str, Any], comment: str = "Parameters") -> str:
+        code = super().codify(parameters, comment)
+        needs_import = "OnEngine(" in code
+        return f"from {OnEngine.__module__} import OnEngine\n\n{code}" if needs_import else code
+
+
+papermill_translators.register("python3", _Translator)  # by the kernel's name
 
 
 def read_notebook(path: Path) -> Notebook:

@@ -56,6 +56,8 @@ def read_own_keys(
             raise InputError(f"{key.place}: {key.name} is not set in a file: use {flag}")
         alike = [name for name in examples if plain_name(name) == plain_name(key.name)]
         if not alike:
+            if plain_name(key.name) == "engine":
+                raise InputError(f"{key.place}: engine is not set in a file: use --engine")
             known = dict.fromkeys([*report_keys, *examples])
             raise InputError(f"{key.place}: {unknown_name('key', key.name, known)}")
         name = key.name if key.name in alike else alike[0]

@@ -13,6 +13,7 @@ import yaml
 from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.devices.device import Device
+from gemmlab.engines.engine import CPU
 from gemmlab.errors import InputError, prefixed
 from gemmlab.report import manifest
 from gemmlab.report.job import Job, plan_jobs
@@ -29,8 +30,9 @@ def plan_again(
     out: Path,
     project: Path | None,
     find_live: Callable[[str, Device], LiveDevice],
+    engine: str = CPU,
 ) -> Job:
-    """With the manifest's profile and parameters, and this project's notebooks.
+    """With the manifest's profile and parameters, and this project's notebooks, on any engine.
 
     An input is taken from beside the manifest if a file of its name is there. Inputs that share a
     name lie in as many of their folders as tell them apart.
@@ -57,6 +59,7 @@ def plan_again(
         out=out,
         project=project,
         overrides=given,
+        engine=engine,
         live=(lambda profile: find_live(live, profile)) if live else None,
     )[-1]
     if job.folder.resolve() == path.parent.resolve():
@@ -79,6 +82,8 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         for key in ("code", "profile", "compared", "live")
         if old.get(key) != new.get(key)
     ]
+    if (engine := old.get("engine", CPU)) != new["engine"]:
+        causes.append(f"the engine was {engine}, and is {new['engine']}")
     for kind in ("notebooks", "inputs"):
         before, after = (
             {short: m[kind][name]["sha256"] for name, short in _short_names(m[kind]).items()}

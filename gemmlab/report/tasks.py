@@ -51,6 +51,7 @@ class Task:
         facts = [
             self.notebook.sha256,
             self.parameters,
+            manifest["engine"],
             {name: entry for name, entry in manifest["inputs"].items() if name.startswith(roots)},
             [manifest["profile"], manifest.get("compared"), manifest["live"] if self.gpu else None],
             [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in self.modules],

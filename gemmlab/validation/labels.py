@@ -57,7 +57,7 @@ def with_evidence(device: Device, path: str | os.PathLike[str]) -> Device:
         }
         units += _split(entry, {name: update for name, update in updates.items() if update})
     profile = device.profile.model_copy(update={"units": tuple(units), "library": library})
-    return Device(profile, device.has_library)
+    return Device(profile, device.has_library, device.engine)
 
 
 def require_evidence_for(device: Device, recording: Recording, file: str) -> None:
