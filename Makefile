@@ -5,6 +5,7 @@ VENV ?= .venv
 VENV_FLAGS ?=
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
+TRITON ?= triton==3.6.0
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -13,9 +14,9 @@ EXTRAS := cluster lab models lint test
 # A variable given on make's command line, as a flag whose value the shell takes literally.
 quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$(value $(2))),--$(1)=$(call quote,$(value $(2))))
-OPTIONS := DEVICE PRESET STUDY TENSORS OPERANDS CHECKPOINT LAYER LIVE PARAMS CAPTURES RECORDING \
-	JOBS SCHEDULER FRESH FROM OUT
-SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX
+OPTIONS := DEVICE PRESET STUDY TENSORS OPERANDS CHECKPOINT LAYER LIVE ENGINE PARAMS CAPTURES \
+	RECORDING JOBS SCHEDULER FRESH FROM OUT
+SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX TRITON
 # Exporting them would expand any $(...) in them.
 unexport $(OPTIONS)
 MAKEOVERRIDES :=
@@ -25,18 +26,19 @@ given = $(foreach name,$(1),$(if $(filter $(2),$(firstword $(origin $(name)))),$
 UNKNOWN := $(filter-out $(OPTIONS) $(SETTINGS),$(call given,$(.VARIABLES),command))
 UNSEEN := $(strip $(call given,$(OPTIONS),environment))
 
-.PHONY: help setup report test test-fast lint lab bench notebooks
+.PHONY: help setup report test test-fast lint lab bench gpu-check notebooks
 
 help:
 	@echo 'make report DEVICE=mi300[,h100|all] [PRESET=quick|standard|full] [STUDY=name] [TENSORS=file]'
 	@echo '            [OPERANDS=x=NAME,w=NAME] [CHECKPOINT=path LAYER=name] [LIVE=cuda:0]'
 	@echo '            [PARAMS=file] [CAPTURES=dir] [RECORDING=file] [OUT=outputs]'
-	@echo '            [JOBS=n] [SCHEDULER=address] [FRESH=1]'
+	@echo '            [ENGINE=cuda:0] [JOBS=n] [SCHEDULER=address] [FRESH=1]'
 	@echo 'make report FROM=manifest.json    reproduce a report, or say what differs'
 	@echo 'make test        pytest, and the notebooks against their stored outputs'
 	@echo 'make test-fast   the tests of the arithmetic alone'
 	@echo 'make lab         open the notebooks in JupyterLab'
 	@echo 'make bench       speed and memory, as ratios to NumPy'
+	@echo 'make gpu-check   all that needs a GPU, in ten minutes; it leaves one folder in outputs/'
 	@echo 'make lint        ruff, mypy and the import layers'
 	@echo 'make notebooks   store new outputs in the notebooks, after a change that alters them'
 	@echo 'make setup       install everything in $(VENV); another target installs only what it needs'
@@ -51,18 +53,30 @@ define install
 	touch $(READY)-report $@
 endef
 
+# torch's builds for CUDA and ROCm bring their own Triton. pip skips a system that has no wheel.
+define install_triton
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install \
+		$(call quote,$(TRITON); sys_platform == "linux" and platform_machine in "x86_64 aarch64")
+	touch $(READY)-gpu
+endef
+
 $(READY): pyproject.toml
 	$(call install,.[dev])
+	$(install_triton)
 	touch $(EXTRAS:%=$(READY)-%)
 
 $(READY)-report: pyproject.toml
 	$(call install,.)
 
+$(READY)-gpu: | $(READY)-report
+	$(install_triton)
+
 $(EXTRAS:%=$(READY)-%): $(READY)-%: pyproject.toml
 	$(call install,.[$*])
 
 report: $(READY)-report $(if $(call flag,scheduler,SCHEDULER),$(READY)-cluster) \
-		$(if $(findstring model_drift,$(value STUDY)),$(READY)-models)
+		$(if $(findstring model_drift,$(value STUDY)),$(READY)-models) \
+		$(if $(findstring cuda,$(subst CUDA,cuda,$(call flag,engine,ENGINE))),$(READY)-gpu)
 	$(if $(UNKNOWN),$(warning not used: $(UNKNOWN). Choose from $(OPTIONS)))
 	$(if $(UNSEEN),$(warning not used from the environment: $(UNSEEN). Write it after `make report`))
 	@$(BIN)/python -m gemmlab report $(call flag,device,DEVICE) $(call flag,preset,PRESET) \
@@ -70,11 +84,11 @@ report: $(READY)-report $(if $(call flag,scheduler,SCHEDULER),$(READY)-cluster) 
 		$(call flag,live,LIVE) $(call flag,params,PARAMS) $(call flag,captures,CAPTURES) \
 		$(call flag,checkpoint,CHECKPOINT) $(call flag,layer,LAYER) $(call flag,out,OUT) $(call flag,from,FROM) \
 		$(call flag,recording,RECORDING) $(call flag,jobs,JOBS) $(call flag,scheduler,SCHEDULER) \
-		$(if $(call flag,fresh,FRESH),$(if $(filter 0 no false,$(value FRESH)),,--fresh))
+		$(call flag,engine,ENGINE) $(if $(call flag,fresh,FRESH),$(if $(filter 0 no false,$(value FRESH)),,--fresh))
 
 PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-test: $(READY)-test
+test: $(READY)-test $(READY)-gpu
 	$(PYTEST) --nbval --nbval-current-env
 
 test-fast: $(READY)-test
@@ -93,7 +107,7 @@ lab: $(READY)-lab
 		--ServerApp.terminado_settings="shell_command=$${SHELL:-sh}" \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
-bench: $(READY)-test
+bench: $(READY)-test $(READY)-gpu
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/orders.py
 	$(BIN)/python benchmarks/cliffs.py
@@ -102,6 +116,10 @@ bench: $(READY)-test
 	$(BIN)/python benchmarks/model.py
 	$(BIN)/python benchmarks/analyses.py
 	$(BIN)/python benchmarks/assertions.py
+	$(BIN)/python benchmarks/gpu.py
+
+gpu-check: $(READY)-test $(READY)-gpu
+	@$(BIN)/python tools/gpu_check.py $(call flag,out,OUT)
 
 notebooks: $(READY)-models
 	$(BIN)/python tools/refresh_notebooks.py

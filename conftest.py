@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -59,6 +60,28 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA or ROCm GPU")
+
+
+@pytest.fixture(scope="session")
+def triton():
+    """CI must have it; elsewhere the GPU engine's tests are skipped."""
+    if os.environ.get("GEMMLAB_REQUIRE_TRITON"):
+        return importlib.import_module("triton")
+    return pytest.importorskip("triton", minversion="3.6", reason="needs Triton, the gpu extra")
+
+
+@pytest.fixture
+def interpreter(triton, monkeypatch):
+    """The engine's name, with Triton's interpreter in the GPU's place."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cuda:0"
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def engine(request, triton, monkeypatch):
+    """The engine's name. A test that takes it runs in the interpreter, and again on a real GPU."""
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(request.param == "interpreter")))
+    return "cuda:0"
 
 
 @pytest.fixture(scope="session")

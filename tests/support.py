@@ -87,3 +87,18 @@ def distinct_units():
                 label = f"{device.name}-{name}-{entry.accumulator}-{entry.instructions[0]}"
                 found.setdefault((entry.unit, name), pytest.param(device, entry, name, id=label))
     return list(found.values())
+
+
+def covered_units():
+    """Each unit that has a GPU kernel, with the format of widest range that it takes."""
+    from gemmlab.engines.gpu.chain import why_not_covered
+
+    found = {}
+    for device in packaged_devices().values():
+        for entry in device.profile.units:
+            fmt = min(map(get_format, entry.formats), key=lambda fmt: fmt.min_exponent)
+            label = f"{device.name}-{fmt.short_name}-{entry.accumulator}-{entry.instructions[0]}"
+            label += "-scaled" * bool(entry.scale_format)
+            if not why_not_covered(entry.unit):
+                found.setdefault(entry.unit, pytest.param(entry.unit, fmt, id=label))
+    return list(found.values())

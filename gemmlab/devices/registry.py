@@ -37,8 +37,11 @@ class OnEngine(str):
         return named
 
 
+_OWN_ENGINE = OnEngine(CPU)  # the default, which leaves a device the engine that it has
+
+
 def device(
-    name: str | os.PathLike[str] | Device, *, library: bool = True, engine: str | None = None
+    name: str | os.PathLike[str] | Device, *, library: bool = True, engine: str | None = _OWN_ENGINE
 ) -> Device:
     """An emulated device.
 
@@ -50,10 +53,10 @@ def device(
     library : bool
         False gives the chip without its vendor library's refusals, for a kernel of your own: any
         recipe of scales, any sizes, and any types of output and bias.
-    engine : str, optional
+    engine : str
         Where the emulation runs: "cpu", or any NVIDIA or AMD GPU by torch's name, such as "cuda:0".
-        The bits are the same, and the results are emulated either way. By default it is "cpu", and
-        a device keeps its own.
+        The bits are the same, and the results are emulated either way. If it is left out, a device
+        keeps its own.
 
     Returns
     -------
@@ -64,10 +67,11 @@ def device(
         raise InputError(f"library is True or False, not {library!r}")
     if not library:
         return replace(device(name, engine=engine), has_library=False)
+    if engine is not None and engine is not _OWN_ENGINE:
+        plain = str(name) if isinstance(name, OnEngine) else name
+        return replace(device(plain), engine=_usable_engine(engine))
     if isinstance(name, OnEngine):
-        return device(str(name), engine=name.engine if engine is None else engine)
-    if engine is not None:
-        return replace(device(name), engine=_usable_engine(engine))
+        return device(name, engine=name.engine)
     if isinstance(name, Device):
         return name
     if isinstance(name, os.PathLike) or str(name).lower().endswith((".yaml", ".yml")):

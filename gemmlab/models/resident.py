@@ -42,7 +42,7 @@ def resident_values(
     device: Device,
     schedule: ScheduleLike,
 ) -> Tensor | None:
-    """The values of `operator(*operands, **options)` on the GPU, or None if this cannot say them."""
+    """The values of `operator(*operands, **options)` on the GPU, or None to use the operator."""
     if device.engine == CPU or operator not in (matmul, addmm, baddbmm, scaled_mm):
         return None
     if operator is scaled_mm:
@@ -53,17 +53,15 @@ def resident_values(
     if not all(_is_on(x, engine.place.device) for x in (a, b, c) if x is not None):
         return None
 
-    blanks = [None if x is None else _blank(x) for x in (a, b, c)]
+    left, right, addend = (None if x is None else _blank(x) for x in (a, b, c))
     problem: Problem
     if operator is not scaled_mm:
         given = Options(device, schedule=schedule, **options)
-        problem = library_problem(operator.__name__, blanks[0], blanks[1], blanks[2], given)
+        problem = library_problem(operator.__name__, left, right, addend, given)
     elif options.get("scale_result") is None:  # the scales are few, and are read on the CPU
         given = Options(device, options.get("dtype"), options.get("out_dtype"), schedule=schedule)
-        scales, fast = operands[2:4], options.get("use_fast_accum", False)
-        problem = scaled_problem(
-            blanks[0], blanks[1], given, *scales, blanks[2], use_fast_accum=fast
-        )
+        (scale_a, scale_b), fast = operands[2:], options.get("use_fast_accum", False)
+        problem = scaled_problem(left, right, given, scale_a, scale_b, addend, None, fast)
     else:
         return None
     program = plan(problem, device)

@@ -16,7 +16,7 @@ from gemmlab.formats.records import Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.units.unit import Unit
 
-_ROWS, _COLUMNS = 40, 72  # more than one large tile each way
+_ROWS, _COLUMNS = 32, 64  # one large tile, or several small ones
 # For each matrix, the least and greatest exponent of a and of b, as far as their formats reach.
 # The last two give one operand subnormal values, whose products the narrow form still takes.
 _EXPONENTS = [
@@ -66,9 +66,10 @@ def _designed_chains(
         np.stack([_lines(rng, count, length, formats[side], *pair[side]) for pair in _EXPONENTS])
         for side, count in enumerate((_ROWS, _COLUMNS))
     )
-    # An accumulator may cancel the products, dwarf them, or lie far below their last bit.
+    # An accumulator may cancel the products, dwarf them, or lie so far below that it aligns to a
+    # subnormal number.
     products = a[..., :block] @ b[..., :block].mT
-    powers = rng.choice([0, 0, 1, -1, 12, 26, -12, -24, -26, -150], products.shape)
+    powers = rng.choice([0, 0, 1, -1, 12, 26, -12, -24, -26, -155, -160, -165], products.shape)
     sizes = np.clip(np.abs(products) * 2.0**powers, 2.0**-99, 2.0**109)
     c = sizes * rng.choice([-1, -1, 0, 1], sizes.shape) * np.where(products < 0, -1, 1)
     chains = Chains(
@@ -100,7 +101,7 @@ def _lines(
         [rng.choice([1, 1.5], shape), largest],
         rng.uniform(1, largest, shape),
     )
-    own = rng.integers(low, high + 1, (count, 1))
+    own = np.rint(low + (high - low) * rng.beta(0.3, 0.3, (count, 1)))  # often near either end
     drops = np.select(
         [kind == 0, kind == 3], [rng.integers(0, 3, shape), 0], rng.integers(0, 15, shape)
     )
