@@ -1,16 +1,22 @@
 """Compile the GPU's kernels, which needs no GPU, and read their machine code."""
 
+import contextlib
 import math
 import re
 import subprocess
+from unittest import mock
 
 import pytest
+import torch
 
 import gemmlab as gl
 from gemmlab.engines.gpu import kernel, launch
+from gemmlab.engines.gpu.place import Place
+from gemmlab.formats.records import FLOAT16
 
 from support import covered_units
 
+SMALL = launch.SMALL_TILES[0]
 TARGETS = {"sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 # The multiply-adds of floats. ptxas may also fuse any sum or product that names no rounding.
 FUSED = {
@@ -20,26 +26,27 @@ FUSED = {
 
 
 @pytest.fixture
-def listing(triton, monkeypatch, tmp_path):
-    """Gives a kernel's PTX or AMD assembly. NVIDIA's machine code goes to a file."""
+def compiled(triton, monkeypatch, tmp_path):
+    """Compiles a kernel for each target. To save time, the second starts from the first's IR."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
-    def compiled(unit, tile, target, **changes):
+    def for_each_target(unit, tile, careless=()):
         signature = kernel.POINTERS | dict.fromkeys(kernel.COUNTS, "i32")
         aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(kernel.POINTERS))}
-        source = ASTSource(kernel.kernel(unit, tile, False), signature, attrs=aligned)
-        options = kernel.compiler_options(target == "gfx942") | changes
-        code = triton.compile(source, target=GPUTarget(*TARGETS[target]), options=options)
-        if target == "gfx942":
-            return code.asm["amdgcn"]
-        (tmp_path / "kernel.cubin").write_bytes(code.asm["cubin"])
-        return code.asm["ptx"]
+        source, codes = ASTSource(kernel.kernel(unit, tile, False), signature, attrs=aligned), {}
+        for name, target in TARGETS.items():
+            options = kernel.compiler_options(name == "gfx942")
+            options |= {key: True for key in careless if key in options}
+            codes[name] = triton.compile(source, target=GPUTarget(*target), options=options).asm
+            (file := tmp_path / "kernel.ttir").write_text(codes[name]["ttir"])
+            source = str(file)
+        return codes
 
-    return compiled
+    return for_each_target
 
 
 @pytest.fixture
@@ -48,48 +55,73 @@ def plain_layouts(triton, monkeypatch):
     monkeypatch.setattr(triton._C.libtriton.passes.ttgpuir, "add_coalesce", lambda manager: None)
 
 
-def faults(code, unit, tile, target):
-    found = set()
-    threads = kernel.WARPS * TARGETS[target][2]
-    intended = kernel.kernel_source(unit, tile, False).count("tl.fma(")
-    # One of AMD's packed instructions does two.
-    fused = sum(2 if "_pk_" in name else 1 for name in re.findall(FUSED[target], code))
-    if fused != intended * max(math.prod(tile) // threads, 1):
-        found.add("fuses")
-    modes = re.findall(r"\.amdhsa_float_denorm_mode_\w+ (\d)", code)
-    if ".ftz" in code or (target == "gfx942" and modes != ["3", "3"]) or "s_setreg" in code:
-        found.add("flushes")
+def faults(codes, unit, tile):
+    """Those of each target's listing."""
+    intended, found = kernel.kernel_source(unit, tile, False).count("tl.fma("), []
+    for target, (_, _, warp) in TARGETS.items():
+        code = codes[target]["ptx" if target == "sm_90" else "amdgcn"]
+        # One of AMD's packed instructions does two.
+        fused = sum(2 if "_pk_" in name else 1 for name in re.findall(FUSED[target], code))
+        if fused != intended * max(math.prod(tile) // (kernel.WARPS * warp), 1):
+            found.append(f"{target} fuses")
+        modes = re.findall(r"\.amdhsa_float_denorm_mode_\w+ (\d)", code)
+        if ".ftz" in code or "s_setreg" in code or (target == "gfx942" and modes != ["3", "3"]):
+            found.append(f"{target} flushes")
     return found
 
 
-@pytest.mark.parametrize("target", TARGETS)
+def unit_of(device, **fields):
+    units = gl.device(device).profile.units
+    return next(e.unit for e in units if fields.items() <= vars(e).items())
+
+
 @pytest.mark.parametrize(("unit", "fmt"), covered_units())
-def test_no_kernel_fuses_or_flushes_unasked(unit, fmt, target, listing, plain_layouts):
-    tile = launch.SMALL_TILES[0]
-    assert not faults(listing(unit, tile, target), unit, tile, target)
+def test_no_kernel_fuses_or_flushes_unasked(unit, fmt, compiled, plain_layouts):
+    assert not faults(compiled(unit, SMALL), unit, SMALL)
 
 
 @pytest.mark.parametrize(
-    ("target", "flushing"), [("sm_90", "enable_reflect_ftz"), ("gfx942", "allow_flush_denorm")]
+    ("unit", "careless", "fault"),
+    [
+        (unit_of("v100", accumulator="float16"), ["enable_fp_fusion"], "fuses"),
+        (unit_of("mi300", block=4), ["enable_reflect_ftz", "allow_flush_denorm"], "flushes"),
+    ],
+    ids=["fusing", "flushing"],
 )
-def test_the_check_sees_what_careless_options_do(target, flushing, listing, plain_layouts):
-    units = [entry.unit for entry in gl.device("mi300").profile.units]
-    unit, tile = next(u for u in units if u.block == 4), launch.SMALL_TILES[0]
-    assert faults(listing(unit, tile, target, **{flushing: True}), unit, tile, target) == {
-        "flushes"
-    }
-    unit = next(e.unit for e in gl.device("v100").profile.units if e.accumulator == "float16")
-    assert faults(listing(unit, tile, target, enable_fp_fusion=True), unit, tile, target) == {
-        "fuses"
-    }
+def test_the_check_sees_what_careless_options_do(unit, careless, fault, compiled, plain_layouts):
+    found = faults(compiled(unit, SMALL, careless), unit, SMALL)
+    assert found == [f"{target} {fault}" for target in TARGETS]
 
 
-def test_the_large_tiles_machine_code_is_clean_and_stays_in_registers(listing, triton, tmp_path):
-    unit = next(e.unit for e in gl.device("h100").profile.units if "float16" in e.formats)
-    codes = {target: listing(unit, launch.LARGE_TILE, target) for target in TARGETS}
-    assert not any(faults(code, unit, launch.LARGE_TILE, target) for target, code in codes.items())
-    assert "ScratchSize: 0" in codes["gfx942"] and "s_barrier" not in codes["gfx942"]
-    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", tmp_path / "kernel.cubin"]
+def test_the_large_tile_stays_in_registers_down_to_the_machine_code(compiled, triton, tmp_path):
+    unit, tile = unit_of("h100", block=16, accumulator="float32"), launch.LARGE_TILE
+    codes = compiled(unit, tile)
+    assert not faults(codes, unit, tile)
+    assert "ScratchSize: 0" in (amd := codes["gfx942"]["amdgcn"]) and "s_barrier" not in amd
+    (file := tmp_path / "kernel.cubin").write_bytes(codes["sm_90"]["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file]
     sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "STACK:0 SHARED:0" in sass and "BAR." not in sass and ".FTZ" not in sass
-    assert sass.count("FFMA") == math.prod(launch.LARGE_TILE) // (32 * kernel.WARPS)  # promotion
+    assert sass.count("FFMA") == math.prod(tile) // (32 * kernel.WARPS)  # those of the promotion
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_launches_of_any_shape_share_one_compilation(target, compiled, triton, monkeypatch):
+    """The real launcher gets the real arguments, and stops where it would need a GPU."""
+    from triton.backends.compiler import GPUTarget
+
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_stream=lambda device: 0)
+    driver.get_current_target.return_value = GPUTarget(*TARGETS[target])
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if target == "gfx942" else None)
+    unit, built = unit_of("v100", accumulator="float32"), []
+    function = kernel.kernel.__wrapped__(unit, SMALL, False)
+    run = function.run
+    function.run = lambda *x, **options: built.append(run(*x, **options | {"warmup": True}))
+    monkeypatch.setattr(launch, "kernel", lambda *_: function)
+    for rows, length, every in [(1, 1, None), (16, 64, 4), (33, 70, 64)]:
+        a = torch.ones(2, rows, length + 1)[..., 1:]
+        chains = launch.Chains(unit, (FLOAT16, FLOAT16), a, a, None, every)
+        launch.launch(chains, SMALL, Place("cuda:0", interpreted=False))
+    assert built[0] is built[1] is built[2] and not built[0].metadata.enable_fp_fusion
