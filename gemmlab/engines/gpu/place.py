@@ -6,7 +6,7 @@ import torch
 
 from gemmlab.errors import InputError, first_line
 
-_OLDEST_TRITON = (3, 6)  # the first that can be told to keep subnormals on NVIDIA's GPUs
+_OLDEST_TRITON = (3, 6)  # the oldest that the kernels have been compiled with
 
 
 @dataclass(frozen=True)
