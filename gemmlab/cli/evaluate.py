@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gemmlab
 from gemmlab.cli.analyses import print_answer
-from gemmlab.cli.flags import Command, files, names
+from gemmlab.cli.flags import Command, add_engine, emulated_device, files, names
 from gemmlab.errors import InputError
 
 
@@ -30,6 +30,7 @@ def add_commands(command: Command) -> None:
     add("--attention-block", type=int, default=64, help="keys in a block; default: 64")
     add("--noise-runs", type=int, default=2, help="extra passes for each recipe; default: 2")
     add("--per-layer", action="store_true", help="rank the layers too, with a pass for each")
+    add_engine(add)
     add("--json", action="store_true", help="print JSON, not tables")
     add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
 
@@ -42,7 +43,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     from gemmlab.models.recipes import read_recipe
     from gemmlab.progress import tell
 
-    devices = [gemmlab.device(name) for name in files(arguments.devices)]
+    devices = [emulated_device(name, arguments) for name in files(arguments.devices)]
     recipes = names(arguments.recipes, "--recipes") or ["none", "row"]
     for recipe in recipes:  # a mistyped one must not wait for the model
         read_recipe(recipe)

@@ -173,11 +173,13 @@ class Emulation:
         return True
 
     def _new_run(self) -> Run:
-        return Run(self.device, self._schedule, self._attention_block, self._quantised)
+        return Run(
+            self.device, self._schedule, self._attention_block, self._quantised, self._keeps_log
+        )
 
     def _log_rows(self, name: str, results: list[Result]) -> list[list[Any]]:
         rows = []
-        for result in results if self._keeps_log else ():
+        for result in results:
             errors, gemm = result.errors(), result.plan["lowering"]["gemms"][0]
             operands = result.plan["operands"]
             fmt = operands["a" if "a" in operands else "q"]["format"]

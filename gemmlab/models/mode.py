@@ -98,7 +98,7 @@ class Mode(TorchDispatchMode):
             values = write(values, targets, partial(func, *args, **kwargs))
         else:
             values = tree_map_only(torch.Tensor, lambda x: x.to(tensors[0].device), values)
-        self.emulation._count(name, len(run.results), rows)  # their values are sure to be used
+        self.emulation._count(name, run.products, rows)  # their values are sure to be used
         return values
 
 

@@ -12,6 +12,7 @@ from gemmlab.devices.device import Device
 from gemmlab.errors import GemmlabError
 from gemmlab.formats.records import TF32
 from gemmlab.models.quantised_layers import Layer, QuantisedLayers
+from gemmlab.models.resident import resident_values, stays_on_gpu
 from gemmlab.ops.attention import attention
 from gemmlab.ops.convolution import conv2d, conv_transpose2d
 from gemmlab.ops.dequant import dequant_matmul
@@ -42,12 +43,17 @@ def insisting(subject: str) -> Iterator[None]:
 
 @dataclass
 class Run:
-    """Called with an operator and its arguments, it gives the values. `results` gains each one."""
+    """Called with an operator and its arguments, it gives the values.
+
+    `products` counts them. If a log is kept, `results` gains each one.
+    """
 
     device: Device
     schedule: Schedule | ScheduleChoice | None
     attention_block: int | None
     layers: QuantisedLayers | None
+    keeps_log: bool
+    products: int = 0
     results: list[Result] = field(default_factory=list)
 
     def __call__(self, operator: Operator, *operands: Any, **options: Any) -> Tensor:
@@ -61,6 +67,12 @@ class Run:
             is_backward = torch._C._current_graph_task_id() != -1
             output = options.get("out_dtype")
             options |= _flags(self.device, operator, operands, output, is_backward)
+        if not self.keeps_log and stays_on_gpu(operator, self.device):
+            with self._scheduled(operator, operands, options) as schedule:
+                values = resident_values(operator, operands, options, self.device, schedule)
+            if values is not None:
+                self.products += 1
+                return values
         return self._values(operator, *operands, **options)
 
     def result(self, operator: Operator, *operands: Any, **options: Any) -> Result:
@@ -68,14 +80,25 @@ class Run:
         if operator is attention:
             with insisting("attention_block"):
                 result = operator(*operands, **options)
-        elif callable(self.schedule):
-            sizes = _sizes(operator, operands, options)
-            with insisting(f"the schedule for (m, k, n) = {sizes}"):
-                result = operator(*operands, schedule=self.schedule(*sizes), **options)
         else:
-            result = operator(*operands, schedule=self.schedule, **options)
-        self.results.append(result)
+            with self._scheduled(operator, operands, options) as schedule:
+                result = operator(*operands, schedule=schedule, **options)
+        self.products += 1
+        if self.keeps_log:
+            self.results.append(result)
         return result
+
+    @contextmanager
+    def _scheduled(
+        self, operator: Operator, operands: tuple[Any, ...], options: Any
+    ) -> Iterator[ScheduleLike]:
+        """The product's schedule. If a function chose it, the block's errors reach the user."""
+        if not callable(self.schedule):
+            yield self.schedule
+            return
+        sizes = _sizes(operator, operands, options)
+        with insisting(f"the schedule for (m, k, n) = {sizes}"):
+            yield self.schedule(*sizes)
 
     def _values(self, operator: Operator, *operands: Any, **options: Any) -> Tensor:
         return self.result(operator, *operands, **options).values

@@ -61,11 +61,12 @@ def run_chain(
         formats, out = (formats[1], formats[0]), out.swapaxes(1, 2)
 
     work = len(out) * (out.shape[1] + _PACKING_COST) * _round_up(out.shape[2], WIDTH) * length
-    *tile, tiles = _tiling(out.shape, thread_count(work))
+    height, width, tiles = _tiling(out.shape, thread_count(work))
     of_unit, packers = _compiled_parts(unit, formats, a.itemsize, b.itemsize)
     chunk = min(_CHUNK // unit.stride * unit.stride, _round_up(length, unit.stride))
-    settings = Settings(*of_unit, length, chunk, int(c is not None), promote_every or 0, *tile)
-    lines = [Lines(x.ctypes.data, *x.strides, packers[i]) for i, x in enumerate((a, b))]
+    of_call = length, chunk, int(c is not None), promote_every or 0, height, width
+    settings = Settings._make(of_unit + of_call)
+    lines = [Lines._make((x.ctypes.data, *x.strides, packers[i])) for i, x in enumerate((a, b))]
     driver = compiled_driver(carrier)
 
     def task(first: int, last: int, kept_alive: object = (a, b)) -> None:

@@ -92,8 +92,8 @@ def emit_word_join(unit: Unit, block: Block, products: Lanes, top: Lanes, c: Lan
     counted in 2**-29 of c's binade. Little can then cancel: `whole` has 29 to 31 bits, and the
     rule's rounding down to 32 bits takes in its earlier one.
     """
-    bits = unit.alignment_bits
-    if words.largest_sum(unit) > 1 << 29:
+    bits, can_overflow = unit.alignment_bits, words.largest_sum(unit) > 1 << 29
+    if can_overflow:
         block.flag_overflow(((1 << 29) - 1) - abs(products))
     base = top.at_least((c.view(I32) & words.EXPONENT) - 5 * words.BINADE)
     shift, scaled = ((base - top) >> 23).at_most(31), c * words.scale(base, bits)
@@ -104,7 +104,8 @@ def emit_word_join(unit: Unit, block: Block, products: Lanes, top: Lanes, c: Lan
 
     # The first 3, 2 or 1 of the dropped bits make up the 32. They can only break a tie, and so does
     # an odd `whole`.
-    kept = dropped >> (abs(whole) >> 29) + 29
+    unwanted = (abs(whole) >> 29) + 29
+    kept = dropped >> (unwanted.at_most(31) if can_overflow else unwanted)
     return (whole | kept.at_most(1)).to(F32) * last_place.view(F32)
 
 
