@@ -107,16 +107,11 @@ lab: $(READY)-lab
 		--ServerApp.terminado_settings="shell_command=$${SHELL:-sh}" \
 		$(if $(filter 0,$(shell id -u)),--allow-root)
 
+# The two variables would keep NumPy from its best kernel, and so flatter every ratio.
 bench: $(READY)-test $(READY)-gpu
-	$(BIN)/python benchmarks/run.py
-	$(BIN)/python benchmarks/orders.py
-	$(BIN)/python benchmarks/cliffs.py
-	$(BIN)/python benchmarks/peers.py
-	$(BIN)/python benchmarks/assembly.py
-	$(BIN)/python benchmarks/model.py
-	$(BIN)/python benchmarks/analyses.py
-	$(BIN)/python benchmarks/assertions.py
-	$(BIN)/python benchmarks/gpu.py
+	for name in run orders cliffs peers assembly model analyses assertions gpu; do \
+		env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 gpu-check: $(READY)-test $(READY)-gpu
 	@$(BIN)/python tools/gpu_check.py $(call flag,out,OUT)

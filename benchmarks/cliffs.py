@@ -44,7 +44,6 @@ def main() -> None:
 
     print("against widening the operands to float32, NumPy's matmul, and narrowing the result")
     for name, shapes in {
-        "one row, 1×4096×4096": [(1, 4096), (4096, 4096)],
         "100,000 batches of 8×8×8": [(100_000, 8, 8)] * 2,
         "K = 10**6, 1×1": [(1, 10**6), (10**6, 1)],
         "K = 10**6, 32×32": [(32, 10**6), (10**6, 32)],
@@ -56,6 +55,9 @@ def main() -> None:
 
         own, plain = best_times(call, partial(least, *call.args))
         print(f"  {name:<34}{own / plain:6.1f}  ({own:.3f} s)", flush=True)
+
+    (small,) = best_times(product(draw((8, 64)), draw((64, 8))), repeats=9, count=200)
+    print(f"an 8×64×8 call takes {small * 1e3:.2f} ms")
 
     large, threads = product(*draw((2, 2048, 2048))), numba.get_num_threads()
 
@@ -80,7 +82,7 @@ def main() -> None:
         )
     runs = [subprocess.check_output([sys.executable, "-c", START]) for _ in range(2)]
     print(
-        f"a second process has its first result {float(runs[1]):.2f} s after its imports (limit 2)"
+        f"a second process has its first result {float(runs[1]):.2f} s after its imports"
     )
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import numba
 import numpy as np
+import threadpoolctl
 
 import gemmlab as gl
 from gemmlab.devices.device import find_unit
@@ -31,22 +32,10 @@ SCALED = [
 DEQUANT_SHAPE = (4096, 11008, 256)  # K, N, M
 
 
-def limit(device: str, dtype: str) -> int:
-    profile = gl.device(device).profile
-    if dtype in ("float64", "float32", "tf32", "nvfp4") or dtype[:6] in (
-        "float6",
-        "float4",
-    ):
-        return 25
-    return (
-        5 if profile.title.startswith("NVIDIA") else 10 if profile.architecture == "CDNA3" else 25
-    )
-
-
 def distinct_products() -> Iterator[tuple[str, str]]:
     """Each profile and format whose unit no earlier one has; of its FP8 formats, the first."""
     seen = set()
-    for name in sorted(gl.devices().profile, key=lambda name: limit(name, "float16")):
+    for name in dict.fromkeys(["h100", "a100", "l40s", "mi300", *gl.devices().profile]):
         device = gl.device(name)
         for fmt in map(get_format, device.formats):
             wide = FLOAT64 if fmt == FLOAT64 else FLOAT32
@@ -69,15 +58,11 @@ def distinct_products() -> Iterator[tuple[str, str]]:
                 yield name, fmt.name
 
 
-def row(name: str, call: Call, operands: object, most: int, memory: float, repeats: int) -> None:
+def row(name: str, call: Call, operands: object, memory: float, repeats: int, count: int) -> None:
     """`memory` is the size that the call's peak is set against."""
-    own, numpy = best_times(call, partial(np.matmul, *operands), repeats=repeats)
-    print(
-        f"{name:<38}{own:8.2f}{numpy:8.3f}{own / numpy:7.1f}{most:7}"
-        + f"{peak_bytes(call) / memory:8.1f}"
-        + "  over the limit" * bool(own > most * numpy),
-        flush=True,
-    )
+    own, numpy = best_times(call, partial(np.matmul, *operands), repeats=repeats, count=count)
+    peak = peak_bytes(call) / memory
+    print(f"{name:<38}{own:8.3f}{numpy:8.4f}{own / numpy:7.1f}{peak:8.1f}", flush=True)
 
 
 def main() -> None:
@@ -87,37 +72,45 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the rows whose names hold this text")
     options = parser.parse_args()
     print(f"{gl.live_device('cpu').title}, {platform.machine()}, {numba.get_num_threads()} threads")
-    print(f"{'call':<38}{'seconds':>8}{'NumPy':>8}{'ratio':>7}{'limit':>7}{'memory':>8}")
+    for pool in threadpoolctl.ThreadpoolController().select(user_api="blas").info():
+        print(f"NumPy's BLAS: {pool['internal_api']}, kernel {pool.get('architecture')}")
+    print(f"{'call':<38}{'seconds':>8}{'NumPy':>8}{'ratio':>7}{'memory':>8}")
 
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2, options.size, options.size))
     singles, three = x.astype(np.float32), 3 * 4 * options.size**2
 
-    def show(name: str, call: Call, operands: object, most: int, memory: float = three) -> None:
+    def show(name: str, call: Call, operands: object, memory: float = three, count: int = 1) -> None:
         if options.only in name:
-            row(name, call, operands, most, memory, options.repeats)
+            row(name, call, operands, memory, options.repeats, count)
 
     for device, dtype in distinct_products():
         call = partial(gl.matmul, *gl.cast(x, dtype), device=device, dtype=dtype)
-        show(f"matmul {device} {dtype}", call, singles, limit(device, dtype))
+        show(f"matmul {device} {dtype}", call, singles)
     call = partial(gl.matmul, *gl.cast(x, "float16"), device="v100", accumulate="float16")
-    show("matmul v100 float16 accumulation", call, singles, 25)
+    show("matmul v100 float16 accumulation", call, singles)
+    call = partial(gl.matmul, *gl.cast(x, "float16"), device="h100")
+    show("matmul h100 float16, with errors()", lambda: call().errors(), singles)
     for device, dtype, granularity, fast in SCALED:
         a, w = (gl.quantize(matrix, dtype, granularity=granularity) for matrix in x)
         call = partial(gl.scaled_mm, a, w.T, device=device, out_dtype="bf16", use_fast_accum=fast)
         name = f"scaled_mm {device} {dtype} {granularity}{' fast' * fast}"
-        show(name, call, singles, limit(device, dtype))
+        show(name, call, singles)
     for dtype in ("float16", "bfloat16", "float32"):
-        show(f"exact_matmul {dtype}", partial(gl.exact_matmul, *gl.cast(x, dtype)), x, 8)
+        show(f"exact_matmul {dtype}", partial(gl.exact_matmul, *gl.cast(x, dtype)), x)
 
     length, columns, rows = DEQUANT_SHAPE
     a, w = (rng.standard_normal((n, length), np.float32) for n in (rows, columns))
     weight = gl.quantize(w, "int4", group_size=32, scale_dtype="float16")
     for device in ("adreno", "a100"):
         call = partial(gl.dequant_matmul, gl.cast(a, "float16"), weight, device=device)
-        show(f"dequant_matmul {device} int4", call, [a, w.T], 20, 2 * w.size)
+        show(f"dequant_matmul {device} int4", call, [a, w.T], 2 * w.size)
+    w = w[:length]
+    call = partial(gl.linear, gl.cast(a[:1], "bfloat16"), gl.cast(w, "bfloat16"), device="h100")
+    show("linear h100 bfloat16, 1×4096×4096", call, [a[:1], w.T], 2 * w.size, count=10)
     print("NumPy: float64 for exact_matmul, else float32.")
-    print("memory: the peak over the operands and result as float32, or over the fp16 weight.")
+    print("memory: the rise in the process's, over the operands and result as float32, "
+ "or over the weight in 16 bits.")
 
 
 if __name__ == "__main__":

@@ -21,11 +21,15 @@ class Batch(NamedTuple):
 
 def product_shape(a: np.ndarray, b: np.ndarray) -> tuple[int, ...]:
     """The shape of (..., M, K) times (..., K, N)."""
+    if a.ndim == b.ndim == 2:
+        return len(a), b.shape[1]
     return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 def flatten(a: np.ndarray, b: np.ndarray) -> Batch:
     """List the products of a @ b. Distinct matrices that share one b become one tall matrix."""
+    if a.ndim == b.ndim == 2:
+        return Batch(a[None], b.T[None], np.zeros((2, 1), np.int64))
     batch = product_shape(a, b)[:-2]
     rows, row_index = _stack(a, batch)
     columns, column_index = _stack(b.swapaxes(-1, -2), batch)

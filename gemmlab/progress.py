@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
@@ -47,12 +47,13 @@ def bar(description: str, total: float, *, counted: bool = True) -> Iterator[Adv
             line.erase()
 
 
-@contextmanager
-def work_bar(description: str, work: float) -> Iterator[None]:
+def work_bar(description: str, work: float) -> AbstractContextManager[None]:
     """A bar for so many multiply-adds, if they are many. `report_work` moves it."""
-    if work < _LONG_WORK:
-        yield
-        return
+    return nullcontext() if work < _LONG_WORK else _shown_work(description, work)
+
+
+@contextmanager
+def _shown_work(description: str, work: float) -> Iterator[None]:
     with bar(description, work, counted=False) as advance:
         token = _ADVANCE_WORK.set(advance)
         try:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 
 import numba
 
 from gemmlab.progress import report_work
 
 _WORTH_A_THREAD = 1 << 22  # multiply-adds, or operations of like cost
+_WORTH_A_RANGE = 1 << 24
 _IN_A_TASK: ContextVar[bool] = ContextVar("in a task", default=False)
 
 
@@ -40,23 +41,30 @@ def run_ranges(task: Callable[[int, int], None], count: int, work: int) -> None:
     if _IN_A_TASK.get():
         task(0, count)
         return
-
-    def run(first: int, last: int) -> None:
-        _IN_A_TASK.set(True)
-        task(first, last)
-
-    threads = thread_count(work)
-    pieces = min(count, max(8 * threads if threads > 1 else 1, work >> 31))
-    ranges = [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
-    if threads == 1 or pieces < 2:
-        for first, last in ranges:
-            copy_context().run(run, first, last)
-            report_work(work * (last - first) / count)
+    if work < _WORTH_A_THREAD or not count:
+        task(0, count)
+        report_work(work)
         return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for future, (first, last) in [(pool.submit(run, *span), span) for span in ranges]:
-            future.result()
-            report_work(work * (last - first) / count)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = thread_count(work)
+    pieces = min(count, max(min(8 * threads, work // _WORTH_A_RANGE), threads, work >> 31))
+    numbers = iter(range(pieces))  # each thread takes the next that is free
+
+    def take_turns() -> int:
+        """Only the caller's own thread has a bar to move. Returns how far it moved it."""
+        token, reported = _IN_A_TASK.set(True), 0
+        try:
+            for number in numbers:
+                task(count * number // pieces, count * (number + 1) // pieces)
+                report_work(work * (number + 1 - reported) / pieces)
+                reported = number + 1
+        finally:
+            _IN_A_TASK.reset(token)
+            list(numbers)  # after an error, the others stop too
+        return reported
+
+    with ThreadPoolExecutor(threads) as pool:
+        helpers = [pool.submit(take_turns) for _ in range(min(threads, pieces) - 1)]
+        reported = take_turns()
+    for helper in helpers:
+        helper.result()
+    report_work(work * (pieces - reported) / pieces)

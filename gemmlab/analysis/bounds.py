@@ -58,7 +58,7 @@ def result_bounds(result: Result, *, any_float32: bool) -> dict[str, float]:
     unknown = Bounds(math.nan, math.nan)._asdict()
     if not isinstance(device, Device) or not isinstance(exact, ProductReference):
         return unknown
-    problem, epilogue = exact.problem, exact.problem.epilogue
+    problem, epilogue = exact.problem, exact.stored.epilogue
     converts = "mode" in result.plan["operands"] or problem.was_rounded
     if problem.operator not in _PLAIN_PRODUCTS or epilogue.activation or converts:
         return unknown

@@ -1,5 +1,7 @@
 """Put a program into words, with the evidence for each of its stages."""
 
+from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,13 @@ from gemmlab.program.problem import Instruction, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.program.schedule import Schedule
 from gemmlab.quant.integer_weight import INTEGER_BITS
+from gemmlab.units.unit import Unit
 
 AMAX_METHODS = {
     "native": "taken in float32, before scale_result and the rounding",
     "output": "read back from the rounded output, with scale_result left in",
 }
+_UNIT_FIELDS = {field.name for field in fields(Unit)}
 
 
 def instruction(problem: Instruction, entry: UnitEntry) -> Plan:
@@ -135,21 +139,26 @@ def _unit(problem: Problem, entry: UnitEntry, instruction: str | None = None) ->
         f"{entry.unit.rule}, blocks of {entry.block}, {entry.accumulator} accumulator",
         source=source,
         instruction=instruction or entry.instructions[0],
-        **entry.model_dump(
-            exclude={"formats", "instructions", "evidence", "source", "recorded_pairs"}
-        ),
+        **{name: value for name, value in vars(entry).items() if name in _UNIT_FIELDS},
     )
 
 
 def _schedule(problem: Problem, schedule: Schedule) -> dict[str, Any]:
-    length = len(permuted(schedule, problem.length)) if schedule.permutation else problem.length
     tiles = output_tile(schedule, problem.place.shape, 0, 0).total if schedule.stream_k else 1
-    text, chains = str(schedule), most_chains(schedule, length, tiles)
+    text, chains = _chains(schedule, problem.length, tiles)
+    given = {name: list(x) if type(x) is tuple else x for name, x in vars(schedule).items()}
+    return stage(ASSUMED, text, **given, chains=chains)
+
+
+@lru_cache(256)
+def _chains(schedule: Schedule, length: int, tiles: int) -> tuple[str, int]:
+    """The schedule in words, and its count of chains."""
+    padded = len(permuted(schedule, length)) if schedule.permutation else length
+    text, chains = str(schedule), most_chains(schedule, padded, tiles)
     if chains < schedule.splits:
         effect = "one chain, so nothing is split" if chains == 1 else f"{chains} of the chains"
-        text += f"; K = {problem.length} fills only {effect}"
-    given = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(schedule).items()}
-    return stage(ASSUMED, text, **given, chains=chains)
+        text += f"; K = {length} fills only {effect}"
+    return text, chains
 
 
 def _epilogue(problem: Problem, entry: UnitEntry) -> dict[str, Any]:

@@ -80,11 +80,11 @@ def find_unit(
     """The profile's entry for these operand formats, accumulator and instruction."""
     if INT8 in formats:
         return _int8_unit(device, accumulator, instruction)
-    for fmt in formats:
-        _require_format(device, fmt)
     names = " times ".join(dict.fromkeys(fmt.name for fmt in formats))
     entries = [e for e in _taking(device, formats) if e.scale_format is None]
     if not entries:
+        for fmt in formats:
+            _require_format(device, fmt)
         raise RefusedError(f"{device.name} has no unit for {names}: pass dtype= to cast both")
     if instruction is not None:
         offered = dict.fromkeys(name for entry in entries for name in entry.instructions)
@@ -146,4 +146,5 @@ def _require_format(device: Device, fmt: Format) -> None:
 
 
 def _taking(device: Device, formats: tuple[Format, Format]) -> list[UnitEntry]:
-    return [e for e in device.profile.units if all(fmt.name in e.formats for fmt in formats)]
+    a, b = formats[0].name, formats[1].name
+    return [entry for entry in device.profile.units if a in entry.formats and b in entry.formats]

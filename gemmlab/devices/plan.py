@@ -17,7 +17,7 @@ from gemmlab.program.epilogue import library_steps, result_scale, scales_and_bia
 from gemmlab.program.problem import Gemm, Instruction, Problem, Sum
 from gemmlab.program.program import Program
 from gemmlab.program.quantised import Dequantising, Scaled
-from gemmlab.program.schedule import Schedule
+from gemmlab.program.schedule import ONE_CHAIN, Schedule
 from gemmlab.program.split_products import SplitProducts
 from gemmlab.units.rules import integer_sum
 from gemmlab.units.unit import Unit
@@ -36,7 +36,7 @@ def _instruction(problem: Instruction, device: Device) -> Program:
     entry = find_unit(device, problem.formats, problem.accumulator, problem.instruction)
     description = descriptions.instruction(problem, entry)
     conversion = Conversion(problem.formats)
-    return Program(problem, conversion, entry.unit, Schedule(), (), description, starts_from_c=True)
+    return Program(problem, conversion, entry.unit, ONE_CHAIN, (), description, starts_from_c=True)
 
 
 @plan.register
@@ -50,7 +50,7 @@ def _gemm(problem: Gemm, device: Device) -> Program:
         return replace(program, schedule=conversion.stretched(program.schedule))
     if not to_integers:
         return program
-    if program.schedule != Schedule() or problem.accumulator != FLOAT32:
+    if program.schedule != ONE_CHAIN or problem.accumulator != FLOAT32:
         raise NotModelledError(
             "the int16 mode is modelled as one exact sum: leave out schedule and accumulate, "
             "or pass mode='native'"
@@ -80,7 +80,7 @@ def _dequantising(problem: Dequantising, device: Device) -> Program:
     program = _library_program(problem, device, entry, conversion, operands)
     if order == "before":
         return program
-    if program.schedule != Schedule():
+    if program.schedule != ONE_CHAIN:
         raise NotModelledError("with order='after' the groups are the schedule: leave schedule out")
     descriptions.note_scaled_groups(program.description, entry)
     by_group = Schedule(promote_every=problem.weight.group_size)
@@ -114,7 +114,7 @@ def _library_program(
     conversion: Conversion,
     operands: dict[str, Any],
 ) -> Program:
-    schedule, steps = problem.schedule or Schedule(), library_steps(problem.epilogue)
+    schedule, steps = problem.schedule or ONE_CHAIN, library_steps(problem.epilogue)
     _check_schedule(schedule, problem, entry, device)
     description = descriptions.library_product(problem, entry, schedule, operands)
     return Program(problem, conversion, entry.unit, schedule, steps, description)
@@ -147,7 +147,8 @@ def _conversion(problem: Gemm, device: Device) -> tuple[Conversion, dict[str, An
 
 
 def _find_mode(problem: Gemm, device: Device) -> Mode | None:
-    fitting = [m for m in all_modes(device) if problem.a.format.name in m.formats]
+    modes = device.profile.library.modes if problem.mode is None else all_modes(device)
+    fitting = [mode for mode in modes if problem.a.format.name in mode.formats]
     if problem.mode is None:
         return next((mode for mode in fitting if mode.default), None)
     name = choose(f"{device.name} mode", problem.mode, (NATIVE, *device.modes))
@@ -188,7 +189,7 @@ def _check_schedule(schedule: Schedule, problem: Problem, entry: UnitEntry, devi
 
 def _scaled_schedule(problem: Scaled, entry: UnitEntry, usual_promotion: int | None) -> Schedule:
     """The caller's splits, with the promotion that the recipe or the library implies."""
-    given, recipe = problem.schedule or Schedule(), problem.scaling.recipe
+    given, recipe = problem.schedule or ONE_CHAIN, problem.scaling.recipe
     if given.reduction not in ("accumulator", "pairwise"):
         raise NotModelledError(
             "a scaled product's partial sums are modelled in float32 only: "

@@ -18,7 +18,6 @@ FORMAT_VERSION = 1
 
 ORDER_SETS = {path.stem: path for path in sorted(Path(__file__).with_name("orders").glob("*.yaml"))}
 
-_make_unit = cache(Unit)  # which checks its parameters
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 Word = Annotated[str, _lower]
 ProfileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # it names the report's folder
@@ -28,6 +27,15 @@ Label = Annotated[Literal["matches hardware", "published model", "assumed"], _lo
 def _left_out_if_empty() -> Any:
     """A key that a profile's hash covers only where it is set, so that older hashes still hold."""
     return Field(default=(), exclude_if=lambda value: not value)
+
+
+@cache
+def _make_unit(rule: str, accumulator: str, scales: str | None, block: int, *bits: Any) -> Unit:
+    """`Unit` checks its parameters."""
+    scale_format = get_format(scales) if scales else None
+    return Unit(
+        get_rule(rule), block, product_format(accumulator), *bits, scale_format=scale_format
+    )
 
 
 class UnitEntry(Record):
@@ -53,13 +61,13 @@ class UnitEntry(Record):
     @property
     def unit(self) -> Unit:
         return _make_unit(
-            get_rule(self.rule),
+            self.rule,
+            self.accumulator,
+            self.scale_format,
             self.block,
-            product_format(self.accumulator),
             self.alignment_bits,
             self.result_bits,
             self.floor_exponent,
-            get_format(self.scale_format) if self.scale_format else None,
         )
 
     @model_validator(mode="after")

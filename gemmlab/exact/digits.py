@@ -92,21 +92,17 @@ def _cut(x: Any, k_is_last: bool, last_bits: Any, width: int, out: Any) -> int:
     return count
 
 
-def _sparse_product(x: Any, y: Any, out: Any) -> None:
-    """out[i, j, l] = x[i, j, :] · y[i, l, :], visiting only the non-zero values of x."""
-    ks = np.empty(x.shape[2], np.uint64)
-    for i in range(x.shape[0]):
-        for j in range(x.shape[1]):
-            count = 0
-            for k in range(x.shape[2]):
-                if x[i, j, k]:
-                    ks[count] = k
-                    count += 1
-            out[i, j] = 0.0
-            for n in range(count):
-                weight = x[i, j, ks[n]]
-                for line in range(y.shape[1]):
-                    out[i, j, line] += weight * y[i, line, ks[n]]
+def _add_sparse_product(places: Any, weights: Any, y: Any, out: Any, first: int, last: int) -> None:
+    """out[i, j, l] += x[i, j, :] · y[i, l, :], for l from `first` to `last`.
+
+    x is zero but for `weights`, at the (i, j, k) in `places`. A few l at a time stay in cache,
+    however y and out are laid out.
+    """
+    for start in range(first, last, 8):
+        for n in range(len(weights)):
+            i, j, k = np.uint64(places[0, n]), np.uint64(places[1, n]), np.uint64(places[2, n])
+            for line in range(np.uint64(start), np.uint64(min(start + 8, last))):
+                out[i, j, line] += np.int64(weights[n] * y[i, line, k])
 
 
 @numba.njit(inline="always")
@@ -206,7 +202,7 @@ def _combine(
 class Routines(NamedTuple):
     measure: Any
     cut: Any
-    sparse_product: Any
+    add_sparse_product: Any
     combine: Any
 
 
@@ -220,7 +216,7 @@ def compiled_routines() -> Routines:
     return Routines(
         compiled(_measure, *[(x, types.boolean, i8[:, ::1], i8[:, ::1]) for x in operands]),
         compiled(_cut, *[(x, types.boolean, i8[:, ::1], i8, f8[:, :, ::1]) for x in operands]),
-        compiled(_sparse_product, (f8[:, :, :], f8[:, :, :], f8[:, :, ::1])),
+        compiled(_add_sparse_product, (i8[:, :], f8[::1], f8[:, :, :], i8[:, :, :], i8, i8)),
         compiled(
             _combine,
             (

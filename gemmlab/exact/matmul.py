@@ -129,17 +129,23 @@ def _digit_sums(left: _Lines, right: _Lines, width: int, depth: int) -> np.ndarr
     part = np.empty(sums.shape[1:])
     for ks in _slices(left.values.shape[-1], depth):
         for x, y in product(left.digits(ks, width), right.digits(ks, width)):
-            target, addend = sums[x.place + y.place], part
+            target = sums[x.place + y.place]
             if min(x.density, y.density) > _SPARSE:
                 np.matmul(x.values, y.values.swapaxes(1, 2), out=part)
+                np.add(target, part, out=target, dtype=np.int64, casting="unsafe")
             elif x.density <= y.density:
-                compiled_routines().sparse_product(x.values, y.values, part)
+                _add_sparse_product(x, y, target)
             else:
-                flipped = part.reshape(len(part), part.shape[2], part.shape[1])
-                compiled_routines().sparse_product(y.values, x.values, flipped)
-                addend = flipped.swapaxes(1, 2)
-            np.add(target, addend, out=target, dtype=np.int64, casting="unsafe")
+                _add_sparse_product(y, x, target.swapaxes(1, 2))
     return sums
+
+
+def _add_sparse_product(sparse: _Digits, other: _Digits, out: np.ndarray) -> None:
+    values, k_is_last = _in_memory_order(sparse.values)
+    found = np.flatnonzero(values != 0)
+    places = np.array(np.unravel_index(found, values.shape))[[0, 1, 2] if k_is_last else [0, 2, 1]]
+    add = partial(compiled_routines().add_sparse_product, places, values.take(found), other.values)
+    run_ranges(partial(add, out), out.shape[2], 16 * len(found) * out.shape[2])
 
 
 def _propagate_nonfinite(

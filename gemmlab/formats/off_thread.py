@@ -29,7 +29,7 @@ def on_fresh_thread(task: Callable[[], T]) -> T:
 def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A copy of a CPU tensor in `dtype`."""
     if x.numel() < _GRAIN:
-        return x.to(dtype, copy=True)
+        return x.clone() if x.dtype == dtype else x.to(dtype=dtype)
     if x.dim() == 2 and not x.is_contiguous() and x.T.is_contiguous():
         return converted(x.T, dtype).T
     if x.numel() > _WORTH_A_TEAM or not x.is_contiguous():

@@ -1,18 +1,20 @@
 """Number formats as data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gemmlab.errors import unknown_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A binary floating-point format. An integer format is one whose values are all subnormal.
 
     `min_exponent` is that of the least normal number. `in_torch` says whether torch has an
-    unpacked dtype of this name; values of the other formats travel as float32.
+    unpacked dtype of this name; values of the other formats travel as float32. There is one
+    record for each format, so they compare by identity.
     """
 
     name: str
@@ -26,6 +28,9 @@ class Format:
     has_negative_zero: bool = True
     has_zero: bool = True
     in_torch: bool = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
 
     @property
     def unit_roundoff(self) -> float:
@@ -117,6 +122,10 @@ _ALIASES = {fmt.short_name: fmt.name for fmt in FORMATS.values()} | {
 }
 
 
+def _named(name: str) -> Format:
+    return FORMATS.get(name) or {fmt.name: fmt for fmt in (INT8, INT16, INT32, INT64)}[name]
+
+
 def get_format(name: object) -> Format:
     """The record for a format's name or short name, or for a torch, NumPy or ml_dtypes type."""
     if isinstance(name, Format):
@@ -136,6 +145,8 @@ def get_format(name: object) -> Format:
 
 def product_format(name: object) -> Format:
     """As `get_format`, and int8 and int32 too."""
+    if isinstance(name, Format):
+        return name
     text = getattr(name, "__name__", str(name)).strip().lower().removeprefix("torch.")
     return {INT8.name: INT8, INT32.name: INT32}.get(text) or get_format(name)
 

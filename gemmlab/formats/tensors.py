@@ -76,11 +76,11 @@ def torch_dtype(fmt: Format) -> torch.dtype:
 
 def to_tensor(values: np.ndarray, fmt: Format) -> torch.Tensor:
     """A tensor of values that already belong to `fmt`. NaN is 0x7F…F, if `fmt` has several."""
-    values = np.require(values, fmt.carrier, ["C", "W"])
-    tensor = torch.from_numpy(values)
-    if tensor.dtype != torch_dtype(fmt):
-        tensor = converted(tensor, torch_dtype(fmt))
-    if fmt.has_nan and fmt.has_negative_zero and (nan := np.isnan(values)).any():
+    values, dtype = np.asarray(values, fmt.carrier, "C"), torch_dtype(fmt)
+    tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
+    if tensor.dtype != dtype:
+        tensor = converted(tensor, dtype)
+    if fmt.has_nan and fmt.has_negative_zero and np.count_nonzero(nan := np.isnan(values)):
         words = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
         np.copyto(words, np.iinfo(words.dtype).max, where=nan)
     return tensor

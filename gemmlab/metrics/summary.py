@@ -54,32 +54,35 @@ def summarise(
 ) -> Errors:
     """Measures of `error`, which is values - reference; `scale` is |A||B|. All are float64."""
     finite = np.isfinite(values) & np.isfinite(reference)
-    agree = (values == reference) | (np.isnan(values) & np.isnan(reference))
     summary = Errors(dict.fromkeys(MEANINGS, math.nan))
-    summary.update(
-        elements=values.size,
-        nan=int(np.isnan(values).sum()),
-        inf=int(np.isinf(values).sum()),
-        nonfinite_mismatches=int((~finite & ~agree).sum()),
-    )
-    if not finite.any():
+    summary.update(elements=values.size, nan=0, inf=0, nonfinite_mismatches=0)
+    if not finite.all():
+        agree = (values == reference) | (np.isnan(values) & np.isnan(reference))
+        summary.update(
+            nan=int(np.isnan(values).sum()),
+            inf=int(np.isinf(values).sum()),
+            nonfinite_mismatches=int((~finite & ~agree).sum()),
+        )
+        reference, error, scale = reference[finite], error[finite], scale[finite]
+    if not error.size:
         return summary
 
-    reference, error = reference[finite], error[finite]
-    scaled, ulps = ratio(error, scale[finite]), np.abs(ulp_errors(error, reference, fmt))
-    median, tail = np.quantile(ulps, [0.5, 0.99], method="inverted_cdf")
+    reference, error = reference.ravel(), error.ravel()
+    scaled, ulps = ratio(error, scale.ravel()), np.abs(ulp_errors(error, reference, fmt))
+    median, tail = np.quantile(ulps, [0.5, 0.99], method="inverted_cdf", overwrite_input=True)
+    error_rms = rms(error)
     with np.errstate(invalid="ignore"):
         summary.update(
-            normwise=normwise(error, reference),
-            componentwise_max=float(np.abs(scaled).max()),
+            normwise=float(ratio(np.array(error_rms), np.array(rms(reference)))),
+            componentwise_max=_largest(scaled),
             componentwise_rms=rms(scaled),
             bias=float(scaled.mean()),
             magnitude_bias=float((scaled * np.sign(reference)).mean()),
             ulp_median=float(median),
             ulp_p99=float(tail),
             ulp_max=float(ulps.max()),
-            abs_max=float(np.abs(error).max()),
-            abs_rms=rms(error),
+            abs_max=_largest(error),
+            abs_rms=error_rms,
         )
     return summary
 
@@ -92,10 +95,17 @@ def ulp_errors(error: np.ndarray, reference: np.ndarray, fmt: Format) -> np.ndar
 
 def rms(x: np.ndarray) -> float:
     """The root mean square, free of overflow and underflow in the squares."""
-    largest = float(np.abs(x).max())
+    largest = _largest(x)
     if not 0 < largest < math.inf:
         return largest
-    return largest * math.sqrt(np.mean(np.square(x / largest)))
+    squares = x / largest
+    squares *= squares
+    return largest * math.sqrt(np.mean(squares))
+
+
+def _largest(x: np.ndarray) -> float:
+    """The largest magnitude, with no array of magnitudes."""
+    return abs(float(np.maximum(x.max(), -x.min())))
 
 
 def normwise(error: np.ndarray, reference: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from gemmlab.errors import GemmlabError, NotModelledError, RefusedError
 from gemmlab.models.calls import CALLS
 from gemmlab.models.run import UnmetRequestError
 from gemmlab.models.targets import find_targets, write
+from gemmlab.ops.stored import borrowing
 
 if TYPE_CHECKING:
     from gemmlab.models.emulation import Emulation
@@ -38,7 +39,7 @@ class Mode(TorchDispatchMode):
         kwargs, (name, is_composite, multiplies) = kwargs or {}, _classify(func)
         if not (multiplies or is_composite):
             return self._watch(func, name, args, kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tensors = _tensors_among(args, kwargs)
         if any(torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) for x in tensors):
             return NotImplemented  # the subclass unwraps itself, and its products come back here
         if is_composite and not any(x.is_nested for x in tensors):
@@ -92,14 +93,21 @@ class Mode(TorchDispatchMode):
         targets = find_targets(func, args, kwargs)
         options = {key: value for key, value in kwargs.items() if key not in targets}
         run = self.emulation._new_run()
-        values = CALLS[name](run, *args, **options)
+        with borrowing():
+            values = CALLS[name](run, *args, **options)
         rows = self.emulation._log_rows(name, run.results)  # before an operand is overwritten
         if targets:
             values = write(values, targets, partial(func, *args, **kwargs))
-        else:
+        elif not tensors[0].is_cpu:
             values = tree_map_only(torch.Tensor, lambda x: x.to(tensors[0].device), values)
         self.emulation._count(name, run.products, rows)  # their values are sure to be used
         return values
+
+
+def _tensors_among(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if not kwargs and all(isinstance(x, torch.Tensor) for x in args):  # as in most calls
+        return list(args)
+    return [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
 
 
 @cache

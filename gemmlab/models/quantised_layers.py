@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
+from gemmlab.formats.words import stored_view
 from gemmlab.models.patterns import Patterns
 from gemmlab.models.recipes import NONE, LayerRecipe
 from gemmlab.models.weights import Place, Weight, Weights
@@ -101,8 +103,8 @@ class QuantisedLayers:
 
     def _once(self, layer: Layer, w: Tensor, make: Callable[[LayerRecipe, Tensor], Any]) -> Any:
         """What `make` gives, kept for as long as every byte of the weight stays as it is."""
-        stored = (w.T if w.T.is_contiguous() else w).detach().cpu().contiguous()
-        digest = xxhash.xxh3_128_intdigest(stored.flatten().view(torch.uint8).numpy().data)
+        stored = np.ascontiguousarray(stored_view(w.T if w.T.is_contiguous() else w))
+        digest = xxhash.xxh3_128_intdigest(stored.data)
         kept = self._kept.setdefault(layer.weight.parameter.untyped_storage(), {})
         key = make.__name__, layer.recipe, w.storage_offset(), w.shape, w.stride(), w.dtype
         if key not in kept or kept[key][0] != digest:

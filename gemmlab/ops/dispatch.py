@@ -6,7 +6,6 @@ from typing import Any
 
 from gemmlab.backends.backend import Outcome
 from gemmlab.backends.choice import AnyDevice, backend_of
-from gemmlab.backends.live.device import LiveDevice
 from gemmlab.devices import registry
 from gemmlab.errors import InputError
 from gemmlab.limits import require_room
@@ -20,7 +19,7 @@ DeviceLike = str | os.PathLike[str] | AnyDevice
 
 
 def resolve(device: DeviceLike) -> AnyDevice:
-    if isinstance(device, LiveDevice):
+    if isinstance(device, AnyDevice):
         return device
     if str(device).lower().partition(":")[0] in ("cpu", "cuda"):
         raise InputError(

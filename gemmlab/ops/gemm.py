@@ -314,14 +314,17 @@ def exact_matmul(a: object, b: object) -> torch.Tensor:
 
 
 def _library_gemm(name: str, a: object, b: object, c: object, options: Options) -> Result:
-    problem = library_problem(name, a, b, c, options)
+    problem = library_problem(name, a, b, c, options, options.reads_as_stored)
     flags = {flag: True for flag in ("transpose_a", "transpose_b") if getattr(options, flag)}
     return solve(problem, options.target, name, None, **flags)
 
 
-def library_problem(name: str, a: object, b: object, c: object, options: Options) -> Gemm:
+def library_problem(
+    name: str, a: object, b: object, c: object, options: Options, as_stored: bool = False
+) -> Gemm:
     is_linear = name in ("linear", "dense")
-    first, second = read_factors(a, b, options.dtype, ("x", "w") if is_linear else ("a", "b"))
+    names = ("x", "w") if is_linear else ("a", "b")
+    first, second = read_factors(a, b, options.dtype, names, as_stored)
     if read_flag(options.transpose_a, "transpose_a"):
         first = transposed(first, "a")
     if read_flag(options.transpose_b, "transpose_b"):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,12 +24,18 @@ from gemmlab.formats.records import (
 )
 from gemmlab.formats.rounding import require_subnormals, round_array
 from gemmlab.formats.tensors import read_values, type_name, without_repeats
+from gemmlab.ops.stored import read_stored, stored_format
 from gemmlab.program.operand import Layout, Operand
 
 
-def read_operand(x: object, name: str, fmt: Format | None) -> Operand:
-    """`x` cast to `fmt`, or in its own type. A list's own type is float32, as in torch."""
+def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False) -> Operand:
+    """`x` cast to `fmt`, or in its own type. A list's own type is float32, as in torch.
+
+    With `as_stored`, a tensor that needs no cast is not widened, and may give its format's words.
+    """
     require_subnormals()
+    if as_stored and (own := stored_format(x, name)) and own == storage_format(fmt or own):
+        return Operand(read_stored(x, name), fmt or own, _layout(x))
     values, own = read_values(x, name)
     fmt = INT8 if fmt is None and type_name(x) == INT8.name else fmt
     if fmt and fmt.is_integer:
@@ -42,8 +49,9 @@ def read_operand(x: object, name: str, fmt: Format | None) -> Operand:
     source, target = without_repeats(values), storage_format(fmt)
     stored = round_array(source, target)
     overflowed = 0
-    if source.size and not -target.max_value <= source.min() <= source.max() <= target.max_value:
-        lost = ~np.isfinite(stored) if target.has_nan else np.abs(source) > target.max_value
+    largest = np.float64(target.max_value)  # which the source's own type may not hold
+    if source.size and not -largest <= source.min() <= source.max() <= largest:
+        lost = ~np.isfinite(stored) if target.has_nan else np.abs(source) > largest
         overflowed = int((lost & np.isfinite(source)).sum())
     if overflowed:
         warn(
@@ -73,12 +81,16 @@ def format_pair(dtype: object) -> list[Format | None]:
 
 
 def read_factors(
-    a: object, b: object, dtype: object, names: tuple[str, str] = ("a", "b")
+    a: object,
+    b: object,
+    dtype: object,
+    names: tuple[str, str] = ("a", "b"),
+    as_stored: bool = False,
 ) -> tuple[Operand, Operand]:
     formats = format_pair(dtype)
-    first, second = read_operand(a, names[0], formats[0]), read_operand(b, names[1], formats[1])
-    can_mix = all(fmt.bits <= 8 and not fmt.is_integer for fmt in (first.format, second.format))
-    if first.format != second.format and not can_mix:
+    first = read_operand(a, names[0], formats[0], as_stored)
+    second = read_operand(b, names[1], formats[1], as_stored)
+    if first.format != second.format and not (_can_mix(first.format) and _can_mix(second.format)):
         raise RefusedError(
             f"{names[0]} is {first.format.name} and {names[1]} is {second.format.name}, but only "
             "float formats of 8 bits or fewer can be mixed: pass dtype= to cast both"
@@ -86,7 +98,13 @@ def read_factors(
     return first, second
 
 
+def _can_mix(fmt: Format) -> bool:
+    return fmt.bits <= 8 and not fmt.is_integer
+
+
 def read_scalar(x: object, name: str) -> float:
+    if isinstance(x, int | float) and abs(x) < 2**53:
+        return float(x)
     values, _ = read_values(x, name)
     if values.size != 1 or not math.isfinite(values.item()):
         raise InputError(f"{name} must be one finite number, not {x!r}")

@@ -54,6 +54,11 @@ class Options:
     def has_library(self) -> bool:
         return getattr(self.target, "has_library", True)
 
+    @property
+    def reads_as_stored(self) -> bool:
+        """Whether the operands will go to an engine."""
+        return not self.target.is_live and read_scalar(self.alpha, "alpha") != 0
+
     def problem(
         self, kind: type[Kind], operator: str, a: Operand, b: Operand, lowered: Lowered, **own: Any
     ) -> Kind:

@@ -30,11 +30,15 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class ProductReference:
-    problem: Problem
+    stored: Problem
+
+    @property
+    def problem(self) -> Problem:
+        return self.stored.in_floats()
 
     @property
     def is_exact(self) -> bool:
-        return not self.problem.epilogue.activation
+        return not self.stored.epilogue.activation
 
     def values(self, minus: np.ndarray | None = None) -> np.ndarray:
         def of_part(part: Problem, index: Any) -> Arrays:
@@ -52,7 +56,8 @@ class ProductReference:
 
         def of_part(part: Problem, _: Any) -> Arrays:
             left, right, alpha, addends = part.terms()
-            scale = abs(alpha) * (np.abs(left, dtype=np.float64) @ np.abs(right, dtype=np.float64))
+            scale = np.abs(left, dtype=np.float64) @ np.abs(right, dtype=np.float64)
+            scale *= abs(alpha)
             for weight, addend in addends:
                 scale += abs(weight) * np.abs(addend, dtype=np.float64)
             return {"scale": scale}

@@ -77,7 +77,9 @@ def scaled_mm(
         It also has `amax`, the output's largest magnitude.
     """
     options = Options(device, dtype, out_dtype, schedule=schedule)
-    problem = scaled_problem(a, b, options, scale_a, scale_b, bias, scale_result, use_fast_accum)
+    problem = scaled_problem(
+        a, b, options, scale_a, scale_b, bias, scale_result, use_fast_accum, options.reads_as_stored
+    )
     check_result_scale(scale_result, problem.output)
     return solve(problem, options.target, recipe=problem.scaling.recipe.name)
 
@@ -91,10 +93,11 @@ def scaled_problem(
     bias: object = None,
     scale_result: object = None,
     use_fast_accum: bool = False,
+    as_stored: bool = False,
 ) -> Scaled:
     formats = format_pair(options.dtype)
-    first, a_scale = _read_codes(a, scale_a, "a", formats[0])
-    second, b_scale = _read_codes(b, scale_b, "b", formats[1])
+    first, a_scale = _read_codes(a, scale_a, "a", formats[0], as_stored)
+    second, b_scale = _read_codes(b, scale_b, "b", formats[1], as_stored)
     kinds = {(fmt.bits, fmt.is_integer) for fmt in (first.format, second.format)}
     if len(kinds) > 1 or first.format.bits not in (8, 4):
         raise RefusedError(
@@ -125,7 +128,9 @@ def scaled_problem(
     return problem.with_addend(extra, extra.values) if extra else problem
 
 
-def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tuple[Operand, Scale]:
+def _read_codes(
+    x: object, scale: object, name: str, fmt: Format | None, as_stored: bool
+) -> tuple[Operand, Scale]:
     if isinstance(x, Quantized):
         is_plain_int8 = (
             x.format == INT8.name
@@ -150,12 +155,12 @@ def _read_codes(x: object, scale: object, name: str, fmt: Format | None) -> tupl
         scales: object = x.scale.float() if is_plain_int8 else x.scale
         scales = scales if x.global_scale is None else [scales, x.global_scale]
         own = read_scale(scales, f"scale_{name}")._replace(tiled=False)
-        return read_operand(x.codes, name, product_format(x.format)), own
+        return read_operand(x.codes, name, product_format(x.format), as_stored), own
     if isinstance(x, torch.Tensor) and x.dtype == torch.float4_e2m1fn_x2 and x.dim() == 2:
         require_dense(x, name)
         packed = x.view(torch.uint8).cpu().numpy()
         x, fmt = unpack_fp4(packed) if name == "a" else unpack_fp4(packed.T).T, fmt or E2M1
-    return read_operand(x, name, fmt), read_scale(scale, f"scale_{name}")
+    return read_operand(x, name, fmt, as_stored), read_scale(scale, f"scale_{name}")
 
 
 def _read_bias(bias: object, output: Format, columns: int) -> Operand:

@@ -11,7 +11,7 @@ from gemmlab.errors import NotModelledError
 from gemmlab.formats.records import FLOAT32, INT16, TF32, Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import without_repeats
-from gemmlab.program.arithmetic import Arithmetic
+from gemmlab.program.arithmetic import Arithmetic, round_output
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.units.unit import BlockScales
 
@@ -90,11 +90,11 @@ class ScaleWeights(Conversion):
     def apply(self, problem: Dequantising) -> Factors:
         weight, fmt = problem.weight, self.formats[1]
         if weight.is_rounded_once:
-            return Factors(problem.left, round_array(weight.exact(), fmt).T)
+            return Factors(problem.left, round_output(weight.exact(), fmt).T)
         stored = Arithmetic(fmt, self.flushes).rounded(weight.scales)
         # code - zero point has 9 bits, so float32 holds its product with a 16-bit scale exactly.
         scaled = weight.centred_codes() * np.take(stored, weight.groups, axis=1)
-        return Factors(problem.left, round_array(scaled, fmt).T)
+        return Factors(problem.left, round_output(scaled, fmt).T)
 
 
 @dataclass(frozen=True)

@@ -26,16 +26,17 @@ def library_steps(epilogue: Epilogue) -> tuple[Step, ...]:
 
 def addend(epilogue: Epilogue, arithmetic: Arithmetic) -> np.ndarray:
     """beta·c in the accumulator's type; +0 without c, or with beta = 0."""
-    beta = arithmetic.rounded(epilogue.beta)
-    if epilogue.addend is None or beta == 0:
+    if epilogue.addend is None or (beta := arithmetic.rounded(epilogue.beta)) == 0:
         return np.zeros((), arithmetic.format.carrier)
     c = arithmetic.finish(epilogue.addend) if arithmetic.flushes else epilogue.addend
     return c if beta == 1 else arithmetic.finish(beta * c)
 
 
 def scale_and_add(values: np.ndarray, problem: Problem, arithmetic: Arithmetic) -> np.ndarray:
-    alpha = arithmetic.rounded(problem.epilogue.alpha)
-    return arithmetic.multiply_add(alpha, values, addend(problem.epilogue, arithmetic))
+    alpha, c = problem.epilogue.alpha, addend(problem.epilogue, arithmetic)
+    if alpha == 1 and arithmetic.format == FLOAT32 and not arithmetic.flushes:
+        return values + c
+    return arithmetic.multiply_add(arithmetic.rounded(alpha), values, c)
 
 
 def activation(values: np.ndarray, problem: Problem, arithmetic: Arithmetic) -> np.ndarray:

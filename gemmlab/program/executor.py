@@ -11,10 +11,11 @@ from gemmlab.exact.matmul import exact_gemm
 from gemmlab.formats.records import TF32
 from gemmlab.formats.rounding import round_array
 from gemmlab.program.arithmetic import Arithmetic
-from gemmlab.program.conversions import Factors
+from gemmlab.program.conversions import Conversion, Factors
 from gemmlab.program.epilogue import scale_and_add
 from gemmlab.program.main_loop import MainLoop, in_schedule_order
 from gemmlab.program.output_tiles import run_by_tile
+from gemmlab.program.problem import Problem
 from gemmlab.program.program import Program
 
 OPERANDS, UNIT, SCHEDULE, EPILOGUE = "operands", "unit", "schedule", "epilogue"
@@ -23,6 +24,7 @@ UNSEEN = "device"  # every stage after the cast, where they cannot be told apart
 STAGES = (OPERANDS, UNIT, SCHEDULE, EPILOGUE, OUTPUT)
 
 
+@np.errstate(all="ignore")
 def execute(
     program: Program, engine: Engine, record: Collection[str] = ()
 ) -> dict[str, np.ndarray]:
@@ -31,10 +33,15 @@ def execute(
     For a stage, that is the output as it would be if every later stage were exact; OPERANDS is left
     out where nothing is lost in it. For a step of the epilogue, it is that step's result.
     """
-    with np.errstate(all="ignore"):
-        return program.problem.assemble(
-            lambda part, _: _execute_part(replace(program, problem=part), engine, record)
-        )
+    whole = (
+        program.problem if type(program.conversion) is Conversion else program.problem.in_floats()
+    )
+
+    def of_part(part: Problem, _: object) -> dict[str, np.ndarray]:
+        own = program if part is program.problem else replace(program, problem=part)
+        return _execute_part(own, engine, record)
+
+    return whole.assemble(of_part)
 
 
 def _execute_part(

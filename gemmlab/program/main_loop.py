@@ -87,6 +87,8 @@ class MainLoop:
     @property
     def reduction(self) -> str:
         schedule, length = self.program.schedule, self.factors.left.shape[-1]
+        if schedule.reduction == "accumulator":
+            return schedule.reduction
         is_split = schedule.stream_k or len(split_positions(schedule, length)) > 1
         return schedule.reduction if is_split else "accumulator"
 

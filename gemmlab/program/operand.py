@@ -17,7 +17,10 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    """An operand as stored after the cast, in the caller's shape. `values` is a private copy."""
+    """An operand as stored after the cast, in the caller's shape. `values` is a private copy.
+
+    It holds floats or, if it is unsigned, the format's own words (see `formats.words`).
+    """
 
     values: np.ndarray
     format: Format

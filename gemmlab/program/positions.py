@@ -40,6 +40,8 @@ def split_positions(
     schedule: Schedule, length: int, tile: OutputTile = ONLY_TILE
 ) -> list[Positions]:
     """Each chain's share of K, in the order of K."""
+    if not schedule.is_split:
+        return [slice(0, length)]
     k_tiles = -(-length // schedule.tile)
     splits, cuts = min(schedule.splits, k_tiles), schedule.cuts or ()
     if schedule.stream_k and length:

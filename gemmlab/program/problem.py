@@ -12,6 +12,7 @@ from gemmlab.activations import activate
 from gemmlab.batches import product_shape
 from gemmlab.formats.records import Format
 from gemmlab.formats.tensors import without_repeats
+from gemmlab.formats.words import holds_words, widened
 from gemmlab.program.operand import Operand
 from gemmlab.program.schedule import Positions, Schedule
 
@@ -100,7 +101,8 @@ class Problem:
 
     @property
     def format_names(self) -> str:
-        return " times ".join(dict.fromkeys(fmt.name for fmt in self.formats))
+        a, b = self.formats
+        return a.name if a == b else f"{a.name} times {b.name}"
 
     @property
     def length(self) -> int:
@@ -125,6 +127,15 @@ class Problem:
         """Each product's (batch, M, K, N)."""
         *batch, rows, columns = product_shape(self.left, self.right)
         return [(math.prod(batch), rows, self.length, columns)]
+
+    def in_floats(self) -> Self:
+        """With any operand that holds words widened. Only an engine can read those."""
+        if not (holds_words(self.left) or holds_words(self.right)):
+            return self
+        a, b = (replace(x, values=widened(x.values, x.format)) for x in (self.a, self.b))
+        right = b.values.T if self.operator == "linear" else b.values
+        left, right = a.values.reshape(self.left.shape), right.reshape(self.right.shape)
+        return replace(self, a=a, b=b, left=left, right=right)
 
     def with_epilogue(self, **changes: Any) -> Self:
         return replace(self, epilogue=replace(self.epilogue, **changes))

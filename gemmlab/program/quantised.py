@@ -92,6 +92,9 @@ class Dequantising(Problem):
     weight: IntegerWeight
     order: str | None
 
+    def in_floats(self) -> Self:
+        return self  # its codes are not a format's words
+
     def terms(self) -> Terms:
         return super().terms()._replace(right=self.weight.exact().T)
 

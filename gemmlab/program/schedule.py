@@ -192,8 +192,9 @@ def _whole_numbers(name: str, values: Any) -> tuple[int, ...]:
     return numbers
 
 
+ONE_CHAIN = Schedule()
 NAMED_SCHEDULES = {
-    "chain": Schedule(),
+    "chain": ONE_CHAIN,
     "promoted": Schedule(promote_every=128),
     "sliced": Schedule(splits=2, tile=32, order="interleaved"),
 }

@@ -22,11 +22,11 @@ def failure(out, a=A, b=B, device="h100", **options):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 649])  # in the last, a mistake ties with the truth
 def test_a_correct_kernel_passes_and_is_not_accused(seed):
     case, out = correct_kernel(seed)
     assert_accurate(out, case.a, case.b, device=case.device, **case.options)
-    if seed < 10:
+    if seed < 10 or seed == 649:
         found = gl.diagnose(
             case.a, case.b, out, devices=case.device, sample_work=1e7, **case.options
         )

@@ -230,3 +230,29 @@ def test_an_infinite_sum_survives_later_blocks_with_infinite_products(rule, fmt)
     assert (
         run_chain(unit, a, b, (fmt, fmt), c)[a.tolist().index([np.inf, 0, np.inf, 0]), 0] == np.inf
     )
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e5m2fnuz"])
+def test_mi300s_short_join_equals_the_wide_one_at_every_distance_from_c(name):
+    """Few bits in the products and in c make ties, and sums that only the dropped bits break."""
+    rng, fmt = np.random.default_rng(8), get_format(name)
+    unit = next(e.unit for e in gl.device("mi300").profile.units if name in e.formats)
+
+    def sparse_numbers(shape, low, high):
+        return rng.choice([-1.5, -1, 0, 1, 1.25], shape) * 2.0 ** rng.integers(low, high, shape)
+
+    a, b = (sparse_numbers((n, unit.block), -13, 4).astype(np.float32) for n in (1024, 1024))
+    c = sparse_numbers((1024, 1024), -30, 40) * (1 + rng.integers(-2, 3, (1024, 1024)) * 2.0**-23)
+    arguments = a, b.T, (fmt, fmt), c.astype(np.float32)
+    assert_same_bits(run_chain(unit, *arguments), run_chain(wide_only(unit), *arguments))
+
+
+@pytest.mark.parametrize("device", ["h100", "mi300", "rdna4"])
+@pytest.mark.parametrize("power", [26, 27, 28, 100, 127])
+def test_a_large_operand_that_meets_a_zero_sets_no_exponent(device, power):
+    unit = next(e.unit for e in gl.device(device).profile.units if "bfloat16" in e.formats)
+    small = 2.0 ** (-50 if power < 50 else -30)
+    a = np.array([[2.0**power, 1.5 * small, small * 2.0**-20, 0]], np.float32)
+    b = np.array([[0, 1.25 * small, small * 2.0**20, 2.0**-20]], np.float32).T
+    for x, y in [(a, b), (b.T, a.T), (a / np.float32([1, 1, small, 1]), b)]:
+        assert_equals_twin(unit, x, y, np.zeros((1, 1), np.float32), (BFLOAT16,) * 2)

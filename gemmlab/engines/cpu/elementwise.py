@@ -12,8 +12,6 @@ from gemmlab.formats.records import Format
 from gemmlab.formats.rounding import round_array
 from gemmlab.threads import run_ranges
 
-_WORTH_COMPILING = 1 << 12  # elements
-
 
 def fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """IEEE 754 fma of float32 or float64 arrays."""
@@ -24,11 +22,7 @@ def fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarra
 def round_to(values: np.ndarray, fmt: Format) -> np.ndarray:
     """To nearest even: the fast twin of `round_array`, for 8 to 19 bits. FP8 saturates."""
     saturates = fmt.bits == 8
-    if (
-        values.size < _WORTH_COMPILING
-        or values.dtype != np.float32
-        or not values.flags.c_contiguous
-    ):
+    if values.dtype != np.float32 or not values.flags.c_contiguous:
         return round_array(values, fmt, overflow="saturate" if saturates else "nonfinite")
     out = np.empty(values.shape, np.float32)
     arguments = (
