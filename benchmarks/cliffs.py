@@ -81,9 +81,7 @@ def main() -> None:
             f"ten times the {name}: {own / base:.1f} times the time, {memory:.1f} times the memory"
         )
     runs = [subprocess.check_output([sys.executable, "-c", START]) for _ in range(2)]
-    print(
-        f"a second process has its first result {float(runs[1]):.2f} s after its imports"
-    )
+    print(f"a second process has its first result {float(runs[1]):.2f} s after its imports")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ def main() -> None:
     x = rng.standard_normal((2, options.size, options.size))
     singles, three = x.astype(np.float32), 3 * 4 * options.size**2
 
-    def show(name: str, call: Call, operands: object, memory: float = three, count: int = 1) -> None:
+    def show(
+        name: str, call: Call, operands: object, memory: float = three, count: int = 1
+    ) -> None:
         if options.only in name:
             row(name, call, operands, memory, options.repeats, count)
 
@@ -109,8 +111,10 @@ def main() -> None:
     call = partial(gl.linear, gl.cast(a[:1], "bfloat16"), gl.cast(w, "bfloat16"), device="h100")
     show("linear h100 bfloat16, 1×4096×4096", call, [a[:1], w.T], 2 * w.size, count=10)
     print("NumPy: float64 for exact_matmul, else float32.")
-    print("memory: the rise in the process's, over the operands and result as float32, "
- "or over the weight in 16 bits.")
+    print(
+        "memory: the rise in the process's, over the operands and result as float32, "
+        "or over the weight in 16 bits."
+    )
 
 
 if __name__ == "__main__":

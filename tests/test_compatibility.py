@@ -60,12 +60,17 @@ def test_profiles_of_version_1():
 
 
 def test_a_manifest_of_version_1_is_reproduced(tmp_path, capsys, in_process):
-    """With its tables beside it, since a scaled error's last bit may depend on the BLAS."""
+    """With its tables beside it, since a scaled error's last bit may depend on the BLAS.
+
+    The appendix has since gained two published values, and matches two that it did not.
+    """
     shutil.copy(V1 / "manifest.json", tmp_path)
     shutil.copytree(V1.with_name("v1-tables"), tmp_path / "tables")
     flags = [f"--from={tmp_path}", f"--out={tmp_path}/again", f"--project={ROOT}"]
-    assert main(["report", *flags]) == 0
-    assert "\nreproduced: every table" in capsys.readouterr().out
+    assert main(["report", *flags]) == 1
+    said = capsys.readouterr().out
+    assert said.count("differs: ") == 1 and "differs: tables/public_cases.csv" in said
+    assert "every study's result is the same" in said
     old, new = (
         json.loads(file.read_text("utf-8"))
         for file in (V1 / "manifest.json", tmp_path / "again/h100/manifest.json")

@@ -30,12 +30,13 @@ def _left_out_if_empty() -> Any:
 
 
 @cache
-def _make_unit(rule: str, accumulator: str, scales: str | None, block: int, *bits: Any) -> Unit:
+def _make_unit(rule: str, accumulator: str, scales: str | None, *numbers: Any) -> Unit:
     """`Unit` checks its parameters."""
-    scale_format = get_format(scales) if scales else None
+    block, alignment_bits, result_bits, floor_exponent = numbers
     return Unit(
-        get_rule(rule), block, product_format(accumulator), *bits, scale_format=scale_format
-    )
+        get_rule(rule), block, product_format(accumulator), alignment_bits, result_bits,
+        floor_exponent, get_format(scales) if scales else None,
+    )  # fmt: skip
 
 
 class UnitEntry(Record):

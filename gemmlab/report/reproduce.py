@@ -21,6 +21,7 @@ from gemmlab.report.parameters import with_paths
 
 _UNSEEN = "put the published tables/ beside the manifest to see how"
 _LABELS_ALONE = "; the results are the same"
+_PUBLIC_CASES = "tables/public_cases.csv"
 _DIGITS = 9  # |A||B| is a float64 product, whose last bits depend on the BLAS and the CPU
 
 
@@ -119,6 +120,8 @@ def verdict(path: Path, old: dict[str, Any], folder: Path) -> tuple[bool, list[s
         headline += ", leaving out columns that depend on the machine"
     else:
         headline = f"reproduced: every {'table' if changed else 'file'} is the same, byte for byte"
+    if tables.keys() == {_PUBLIC_CASES} and not altered:
+        headline += ". It lists gemmlab's own validation, and every study's result is the same"
     lines = [f"differs: {name} ({how})" for name, how in tables.items()]
     lines += [
         f"altered: the published {name} does not have the manifest's hash" for name in altered

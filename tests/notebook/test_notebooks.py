@@ -45,9 +45,9 @@ def test_nbval_fails_when_one_number_changes_and_stops_at_require(tmp_path):
     changed.id = "changed"
     records = [o["data"][outputs.MIME] for o in changed.outputs]
     columns = next(record["columns"] for record in records if record["kind"] == "table")
-    values = columns["4"].split("|")
+    values = columns["S = 4"].split("|")
     values[1] = f"{float(values[1]) * 1.000001:.8g}"  # far too little to show in the printed table
-    columns["4"] = "|".join(values)
+    columns["S = 4"] = "|".join(values)
     nbformat.write(notebook, tmp_path / "changed.ipynb")
     (tmp_path / "conftest.py").write_text((ROOT / "conftest.py").read_text())
     command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-rf"]

@@ -8,7 +8,8 @@ import pytest
 import gemmlab as gl
 from gemmlab.backends.emulated import Emulated
 from gemmlab.batches import product_shape
-from gemmlab.program.executor import OUTPUT
+from gemmlab.devices.plan import plan
+from gemmlab.program.executor import OUTPUT, execute
 from gemmlab.units.exact import chain, fma
 
 from support import assert_same_bits, randn
@@ -78,7 +79,7 @@ def test_a_window_on_the_plain_engine_is_that_part_of_the_whole(call):
     window = problem.window(last, np.arange(1, 6), slice(None)).window(0, rows - 1, columns)
     assert [list(x) for x in window.place[2:]] == [list(rows), list(columns)]
     expected = result.values.reshape(problem.matrices)[last][rows][:, columns]
-    assert_same_bits(Emulated(result.device, plain_engine).run(window).values, expected)
+    assert_same_bits(execute(plan(window, result.device), plain_engine)[OUTPUT], expected)
 
 
 @calls
