@@ -53,6 +53,6 @@ def cast(
     elif seed is not None:
         raise InputError(f"seed= applies to rounding='stochastic' only, not to {rounding!r}")
     require_subnormals()
-    values, _ = read_values(x, "x")
+    values, _ = read_values(x, "x", copy=False)
     require_room_to_copy("x", values.size, 8)
     return to_tensor(round_array(values, fmt, rounding, overflow, rng), fmt)

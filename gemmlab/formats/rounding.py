@@ -9,6 +9,7 @@ ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")
 OVERFLOWS = ("nonfinite", "saturate")
 
 _CHUNK = 1 << 14  # the temporaries of one chunk stay in cache
+_WORTH_COMPILING = 1 << 16  # values
 _EXPONENT_FIELD = 0x7FF << 52
 
 
@@ -28,19 +29,35 @@ def round_array(
             if overflow == "saturate":
                 np.clip(out, -fmt.max_value, fmt.max_value, out=out)
             return out
-        # Random numbers are dealt in C order, so that they do not depend on the memory layout.
-        out = np.empty_like(x, dtype=fmt.carrier, order="K" if rng is None else "C")
-        with np.nditer(
-            [x, out],
-            flags=["external_loop", "buffered", "zerosize_ok"],
-            op_flags=[["readonly"], ["writeonly"]],
-            op_dtypes=[np.float64, np.float64],
-            casting="same_kind",
-            order="K" if rng is None else "C",
-            buffersize=_CHUNK,
-        ) as chunks:
-            for source, target in chunks:
-                target[...] = _round_chunk(source, fmt, rounding, overflow, rng)
+    is_packed = x.flags.forc and x.flags.aligned and x.dtype in (np.float32, np.float64)
+    is_usual = rounding == "nearest_even" and fmt.has_zero and not fmt.is_integer
+    if is_usual and is_packed and x.size >= _WORTH_COMPILING:
+        from gemmlab.formats.fast_rounding import round_to_nearest  # which loads numba
+
+        if x.flags.c_contiguous:
+            return round_to_nearest(x, fmt, overflow)
+        return round_to_nearest(x.T, fmt, overflow).T
+    return round_in_chunks(x, fmt, rounding, overflow, rng)
+
+
+def round_in_chunks(
+    x: np.ndarray, fmt: Format, rounding: str, overflow: str, rng: np.random.Generator | None = None
+) -> np.ndarray:
+    """`round_array` in NumPy alone, for any layout and any rounding."""
+    # Random numbers are dealt in C order, so that they do not depend on the memory layout.
+    out = np.empty_like(x, dtype=fmt.carrier, order="K" if rng is None else "C")
+    chunks = np.nditer(
+        [x, out],
+        flags=["external_loop", "buffered", "zerosize_ok"],
+        op_flags=[["readonly"], ["writeonly"]],
+        op_dtypes=[np.float64, np.float64],
+        casting="same_kind",
+        order="K" if rng is None else "C",
+        buffersize=_CHUNK,
+    )
+    with np.errstate(all="ignore"), chunks:
+        for source, target in chunks:
+            target[...] = _round_chunk(source, fmt, rounding, overflow, rng)
     return out
 
 

@@ -16,10 +16,11 @@ _INTEGER_TYPES = (
 )  # fmt: skip
 
 
-def read_values(x: object, name: str) -> tuple[np.ndarray, Format | None]:
+def read_values(x: object, name: str, *, copy: bool = True) -> tuple[np.ndarray, Format | None]:
     """A private, exact float32 or float64 copy of `x`, and the format that `x` was stored in.
 
     Lists and integer arrays have no format. An axis of stride 0 is copied once and stays a view.
+    Without `copy`, the values may share an array's memory.
     """
     if isinstance(x, torch.Tensor):
         return _read_tensor(x, name)
@@ -39,7 +40,7 @@ def read_values(x: object, name: str) -> tuple[np.ndarray, Format | None]:
     stored = without_repeats(array)
     require_room_to_copy(name, stored.size, 8)
     with np.errstate(invalid="ignore"):
-        values = stored.astype(fmt.carrier) if fmt else _exact_float64(stored, name)
+        values = stored.astype(fmt.carrier, copy=copy) if fmt else _exact_float64(stored, name)
     typed = isinstance(x, np.generic) or hasattr(x, "__array__")
     return np.broadcast_to(values, array.shape), fmt if typed else None
 

@@ -36,7 +36,8 @@ def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False)
     require_subnormals()
     if as_stored and (own := stored_format(x, name)) and own == storage_format(fmt or own):
         return Operand(read_stored(x, name), fmt or own, _layout(x))
-    values, own = read_values(x, name)
+    is_narrowed = type_name(x) == FLOAT64.name and fmt and fmt != FLOAT64 and not fmt.is_integer
+    values, own = read_values(x, name, copy=not is_narrowed)  # narrowing makes a copy
     fmt = INT8 if fmt is None and type_name(x) == INT8.name else fmt
     if fmt and fmt.is_integer:
         return _read_integers(values, name, fmt)

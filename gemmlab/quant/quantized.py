@@ -79,11 +79,11 @@ class Quantized:
             scale = scale * self.global_scale.item()
         values = to_float64(self.codes)
         if self.zero_point is not None:
-            values = values - self._spread(self.zero_point.numpy())
+            values -= self._spread(self.zero_point.numpy())
         with np.errstate(invalid="ignore"):
-            values = values * self._spread(scale)
+            values *= self._spread(scale)
             if self.minimum is not None:
-                values = values + self._spread(to_float64(self.minimum))
+                values += self._spread(to_float64(self.minimum))
             return cast(values, dtype)
 
     def _spread(self, per_block: np.ndarray) -> np.ndarray:
@@ -116,7 +116,8 @@ def spread(scale: np.ndarray, block: Block, shape: tuple[int, ...]) -> np.ndarra
     """The scales in a shape that broadcasts against the elements."""
     for axis, side in enumerate(block or ()):
         if side > 1 and scale.shape[axis] > 1:
-            scale = np.take(scale, np.arange(shape[axis]) // side, axis)
+            lengths = np.bincount(np.arange(shape[axis]) // side, minlength=scale.shape[axis])
+            scale = np.repeat(scale, lengths, axis)
     return scale
 
 

@@ -24,6 +24,11 @@ from gemmlab.errors import InputError, ReportError, first_line
 from gemmlab.notebook.outputs import is_stopped
 
 _THREAD_LIMITS = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# glibc would hand each freed array back to the system, which clears the pages again for the next.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class _OwnKernel(AsyncKernelManager):
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         argv.append("--log-level=CRITICAL")  # a cell's errors are reported from the notebook
         argv.append("--HistoryManager.enabled=False")
+        # A message that arrives while the kernel shuts down makes tornado log a traceback.
+        argv.append(
+            "--IPKernelApp.exec_lines=__import__('logging').getLogger('tornado').setLevel(50)"
+        )
         return KernelSpec(argv=argv, language="python", display_name="gemmlab")
 
 
@@ -163,7 +172,8 @@ def execute(
 
             async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 # papermill would change the folder of the whole process, under the other threads.
-                own = {"cwd": str(notebook.path.parent), "env": os.environ | limits}
+                environment = _KEEP_FREED_MEMORY | os.environ | limits
+                own = {"cwd": str(notebook.path.parent), "env": environment}
                 await super().start_kernel(**options | own)
 
         try:

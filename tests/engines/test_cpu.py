@@ -18,7 +18,7 @@ from gemmlab.engines.cpu import driver, vectors
 from gemmlab.engines.cpu.chain import run_chain
 from gemmlab.engines.cpu.elementwise import round_to
 from gemmlab.formats.records import BFLOAT16, E5M2, FLOAT16, FLOAT32, TF32, get_format
-from gemmlab.formats.rounding import round_array
+from gemmlab.formats.rounding import round_array, round_in_chunks
 from gemmlab.units import exact
 from gemmlab.units.rule import NarrowRange
 from gemmlab.units.rules import RULES, get_rule
@@ -215,7 +215,7 @@ def test_the_compiled_rounding_equals_its_twin(name):
     overflow = "saturate" if fmt.bits == 8 else "nonfinite"
     upper = np.arange(1 << 20, dtype=np.uint32) << 12  # every tie of them all
     values = np.concatenate([upper, upper + 1, upper - 1]).view(np.float32)
-    assert_same_bits(round_to(values, fmt), round_array(values, fmt, overflow=overflow))
+    assert_same_bits(round_to(values, fmt), round_in_chunks(values, fmt, "nearest_even", overflow))
 
 
 @pytest.mark.parametrize("rule", ["align_chop", "align_floor", "align_floor_halves"])

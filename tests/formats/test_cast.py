@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmlab as gl
+from gemmlab.formats.fast_rounding import round_to_nearest
 from gemmlab.formats.plain import round_number
 from gemmlab.formats.records import FORMATS, get_format
-from gemmlab.formats.rounding import OVERFLOWS
+from gemmlab.formats.rounding import OVERFLOWS, round_in_chunks
 
 from support import as_float64, assert_same_bits, draw
 
@@ -122,6 +123,26 @@ def test_array_cast_equals_its_plain_twin(x, name, rounding, overflow):
         for v, chance in zip(x, chances.tolist(), strict=True)
     ]
     assert_same_bits(gl.cast(x, name, rounding=rounding, overflow=overflow, seed=seed), expected)
+
+
+@pytest.mark.parametrize("overflow", OVERFLOWS)
+@pytest.mark.parametrize("carrier", [np.float32, np.float64])
+@pytest.mark.parametrize("name", SIGNED)
+def test_the_compiled_rounding_equals_its_twin(name, carrier, overflow):
+    fmt, limits = FORMATS[name], np.finfo(carrier)
+    extremes = np.array([limits.max, -limits.max, limits.smallest_subnormal, np.nan], carrier)
+    x = np.append(around_every_value(name, carrier), extremes[: 4 if fmt.has_nan else 3])
+    expected = round_in_chunks(x, fmt, "nearest_even", overflow)
+    assert_same_bits(round_to_nearest(x, fmt, overflow), expected)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, np.transpose, lambda x: x[::-1, ::2]])
+def test_a_large_array_is_cast_in_any_layout_and_left_unchanged(layout):
+    x = layout(np.random.default_rng(0).standard_normal((600, 300)))
+    before = x.copy()
+    assert_same_bits(gl.cast(x, "float16"), x.astype(np.float16))
+    gl.cast(x, "float64").zero_()
+    assert np.array_equal(x, before)
 
 
 def test_e8m0_rounds_to_the_nearest_power_of_two_at_its_low_end():

@@ -19,6 +19,8 @@ from gemmlab.compiling import compiled
 WIDTH = 32  # equals vectors.WIDTH, which the cache would not track
 # Up to this exponent of an operand, adding zero's gives a sum below the narrow range.
 _HIGHEST_OPERAND = 27
+# Only compiled code calls these. The wrappers that Python would need take seconds to compile.
+_inner: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Lines(NamedTuple):
@@ -67,7 +69,7 @@ def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), generate
 
 
-@numba.njit(nogil=True)
+@_inner
 def _pack(lines: Lines, first: int, count: int, ks: Any, panel: Any, zero: float) -> None:
     """Pack `count` lines from `first`. `ks` is their start, their length, and that padded."""
     start, length, padded = ks
@@ -85,7 +87,7 @@ def _fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, a, a), lambda context, builder, signature, arguments: builder.fma(*arguments)
 
 
-@numba.njit(nogil=True)
+@_inner
 def _promote(accumulators: Any, totals: Any, rows: int, scales: Any, piece: int) -> None:
     """totals = fma(accumulator, row scale · column scale, totals); the next piece starts at +0."""
     row_scales, column_scales = scales
@@ -101,7 +103,7 @@ def _promote(accumulators: Any, totals: Any, rows: int, scales: Any, piece: int)
                 partial[lane] = 0.0
 
 
-@numba.njit(nogil=True)
+@_inner
 def _in_fast_range(sums: Any, lowest: int, highest: int) -> bool:
     """Whether each is zero, or from 2**lowest up to what a chunk of the largest products gives."""
     words = sums.view(np.int32)
@@ -113,7 +115,7 @@ def _in_fast_range(sums: Any, lowest: int, highest: int) -> bool:
     return not out_of_range
 
 
-@numba.njit(nogil=True)
+@_inner
 def _advance(
     operands: Any,
     sums: Any,
@@ -142,14 +144,15 @@ def _advance(
             wide += 1
     if narrow and _call(settings.narrow_kernel, (*operands, sums, lists[0], narrow, strides)):
         for row in lists[0, :narrow]:
-            sums[row] = saved[row]
+            for lane in range(sums.shape[1]):  # numba takes seconds to compile a slice's copy
+                sums[row, lane] = saved[row, lane]
             lists[1, wide] = row
             wide += 1
     if wide:
         _call(settings.wide_kernel, (*operands, sums, lists[1], wide, strides))
 
 
-@numba.njit(nogil=True)
+@_inner
 def _run_tile(a: Lines, b: Lines, out: Any, scales: Any, settings: Settings, scratch: Any) -> None:
     a_panel, (b_values, b_exponents, b_spans), sums, lists, saved = scratch
     (rows, columns), length = out.shape, settings.length
@@ -204,7 +207,7 @@ def _run_tile(a: Lines, b: Lines, out: Any, scales: Any, settings: Settings, scr
                 target[lane] = line[lane]
 
 
-@numba.njit(nogil=True)
+@_inner
 def _aligned(size: int, dtype: Any) -> Any:
     """An uninitialised array that starts on a cache line."""
     raw = np.empty(size + 64, dtype)
@@ -212,7 +215,7 @@ def _aligned(size: int, dtype: Any) -> Any:
     return raw[start : start + size]
 
 
-@numba.njit(nogil=True)
+@_inner
 def _from_line(lines: Lines, batch: int, line: int) -> Lines:
     address = lines.address + batch * lines.batch_stride + line * lines.line_stride
     return Lines(address, lines.batch_stride, lines.line_stride, lines.k_stride, lines.packer)
