@@ -29,6 +29,18 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
 }
+# Python's collector would spend seconds on torch's objects, as they load and again at exit. And
+# tornado would log a traceback for a message that arrives while the kernel shuts down.
+_START_KERNEL = """
+import atexit, gc, sys
+sys.path = [folder for folder in sys.path if folder]  # IPython adds the notebook's own, later
+import logging
+from ipykernel.kernelapp import launch_new_instance
+gc.set_threshold(50_000)
+atexit.register(lambda: (gc.collect(), gc.freeze()))
+logging.getLogger("tornado").setLevel(logging.CRITICAL)
+launch_new_instance()
+"""
 
 
 @dataclass(frozen=True)
@@ -61,13 +73,9 @@ class _OwnKernel(AsyncKernelManager):
 
     @property
     def kernel_spec(self) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [sys.executable, "-c", _START_KERNEL, "-f", "{connection_file}"]
         argv.append("--log-level=CRITICAL")  # a cell's errors are reported from the notebook
         argv.append("--HistoryManager.enabled=False")
-        # A message that arrives while the kernel shuts down makes tornado log a traceback.
-        argv.append(
-            "--IPKernelApp.exec_lines=__import__('logging').getLogger('tornado').setLevel(50)"
-        )
         return KernelSpec(argv=argv, language="python", display_name="gemmlab")
 
 
