@@ -14,26 +14,41 @@ from gemmlab.validation.captures import replay_captures
 from gemmlab.validation.public_cases import public_cases
 
 
-def test_every_recorded_result_matches(captures):
-    table = replay_captures(captures)
-    assert table.results.sum() >= 30_000
-    assert table.matches.tolist() == table.results.tolist()
+@pytest.fixture(scope="module")
+def replayed_captures(captures):
+    return replay_captures(captures)
 
 
-def test_every_recording_matches_but_for_one_second_hand_value(recordings, capsys):
-    table = replay_captures(recordings).groupby("gpu")[["results", "matches"]].sum()
+@pytest.fixture(scope="module")
+def replayed_recordings(recordings):
+    return replay_captures(recordings)
+
+
+@pytest.mark.xdist_group("replayed")
+def test_every_recorded_result_matches(replayed_captures):
+    assert replayed_captures.results.sum() >= 30_000
+    assert replayed_captures.matches.tolist() == replayed_captures.results.tolist()
+
+
+@pytest.mark.xdist_group("replayed")
+def test_every_recording_matches_but_for_one_second_hand_value(
+    recordings, replayed_recordings, capsys
+):
+    table = replayed_recordings.groupby("gpu")[["results", "matches"]].sum()
     least = {"mi300x": 111, "rdna3": 290, "rdna4": 472, "zen5": 1800, "rtx4060-calls": 240}
     for name, count in least.items():
         assert table.matches[name] == table.results[name] >= count
     assert table.matches["cdna-paper"] == table.results["cdna-paper"] - 1
-    assert main(["validate", str(recordings)]) == 0
+    assert table.matches.sum() == table.results.sum() - 1
+    assert main(["validate", str(next(recordings.rglob("cdna-paper.jsonl")))]) == 0
     assert "1 is an open mismatch" in capsys.readouterr().out
 
 
+@pytest.mark.xdist_group("replayed")
 def test_a_unit_is_labelled_matches_hardware_exactly_when_a_recording_covers_it(
-    captures, recordings
+    replayed_captures, replayed_recordings
 ):
-    table = pd.concat(map(replay_captures, (captures, recordings))).query("not second_hand")
+    table = pd.concat([replayed_captures, replayed_recordings]).query("not second_hand")
     recorded = set(zip(table.profile, table.format, table.accumulator, table.rule, strict=True))
     claimed = {
         (name.removesuffix("-rocm6.0"), fmt, entry.accumulator, RULES[entry.rule].letter)
