@@ -1,5 +1,7 @@
 """Rounding of whole arrays, in one step from the source value."""
 
+from importlib.util import find_spec
+
 import numpy as np
 
 from gemmlab.errors import InputError
@@ -10,6 +12,7 @@ OVERFLOWS = ("nonfinite", "saturate")
 
 _CHUNK = 1 << 14  # the temporaries of one chunk stay in cache
 _WORTH_COMPILING = 1 << 16  # values
+_HAS_NUMBA = find_spec("numba") is not None  # `gemmlab record` runs without it
 _EXPONENT_FIELD = 0x7FF << 52
 
 
@@ -31,7 +34,7 @@ def round_array(
             return out
     is_packed = x.flags.forc and x.flags.aligned and x.dtype in (np.float32, np.float64)
     is_usual = rounding == "nearest_even" and fmt.has_zero and not fmt.is_integer
-    if is_usual and is_packed and x.size >= _WORTH_COMPILING:
+    if is_usual and is_packed and x.size >= _WORTH_COMPILING and _HAS_NUMBA:
         from gemmlab.formats.fast_rounding import round_to_nearest  # which loads numba
 
         if x.flags.c_contiguous:

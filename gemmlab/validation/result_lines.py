@@ -1,9 +1,11 @@
 """Replay hardware results that are stored as JSON Lines: dot products, or whole scaled matmuls."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pydantic
@@ -12,6 +14,7 @@ from pydantic import Field
 
 from gemmlab.devices import registry
 from gemmlab.errors import GemmlabError, InputError
+from gemmlab.files.entries import Entry
 from gemmlab.files.numpy_files import open_numpy
 from gemmlab.files.settings import FormatName, Record, describe_error
 from gemmlab.files.text import read_text
@@ -27,6 +30,7 @@ from gemmlab.units.rules import RULES
 
 Word = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}$")]
 Words = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{8}( +[0-9a-fA-F]{8})*$")]
+ArrayReader = Callable[[str, str], np.ndarray]  # from an array's name and its format
 
 # Values read in another project's account of a paper. They raise no label, and zero has no sign.
 _SECOND_HAND = "cdna-paper"
@@ -74,19 +78,23 @@ class _Replayed(NamedTuple):
 def replay_lines(path: Path) -> Iterator[dict[str, object]]:
     """A row for each device and pair of formats. A whole call counts as one result."""
     sets: dict[tuple[str, str, str], list[_Replayed]] = defaultdict(list)
-    for number, text in enumerate(read_text(path).split("\n"), 1):
-        if not text.strip():
-            continue
-        kind = ScaledCall if '"output"' in text else DotProduct
-        try:
-            line = kind.model_validate_json(text)
-            replay: Any = _dot_product if kind is DotProduct else _scaled_call
-            found = _Replayed(number, *replay(line, path))
-        except pydantic.ValidationError as error:
-            raise InputError(f"{path}, line {number}: {describe_error(error, kind)[1]}") from None
-        except GemmlabError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-        sets[found.result.device.name, line.a_format, line.b_format].append(found)
+    with _arrays_beside(path) as read_array:
+        for number, text in enumerate(read_text(path).split("\n"), 1):
+            if not text.strip():
+                continue
+            kind = ScaledCall if '"output"' in text else DotProduct
+            try:
+                line = kind.model_validate_json(text)
+                if isinstance(line, DotProduct):
+                    found = _Replayed(number, *_dot_product(line, path))
+                else:
+                    found = _Replayed(number, *_scaled_call(line, path, read_array))
+            except pydantic.ValidationError as error:
+                cause = describe_error(error, kind)[1]
+                raise InputError(f"{path}, line {number}: {cause}") from None
+            except GemmlabError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+            sets[found.result.device.name, line.a_format, line.b_format].append(found)
     if not sets:
         raise InputError(f"{path} is empty")
 
@@ -122,10 +130,10 @@ def _dot_product(line: DotProduct, path: Path) -> tuple[Result, str, bool]:
     return result, _mismatch(emulated, d), is_known
 
 
-def _scaled_call(line: ScaledCall, path: Path) -> tuple[Result, str]:
+def _scaled_call(line: ScaledCall, path: Path, read_array: ArrayReader) -> tuple[Result, str]:
     """The file's name starts with the GPU's. Recordings are cropped, so N is padded here."""
     names = (line.a, line.a_format), (line.b, line.b_format), (line.output, line.out_dtype)
-    a, b, recorded = (_array(path.with_suffix(".npz"), *pair) for pair in names)
+    a, b, recorded = (read_array(*pair) for pair in names)
     scale_a, scale_b, scale_result = (
         word and _floats(word)[0] for word in (line.scale_a, line.scale_b, line.scale_result)
     )
@@ -143,17 +151,27 @@ def _scaled_call(line: ScaledCall, path: Path) -> tuple[Result, str]:
     return result, _mismatch(result.values.float().numpy()[:, : len(b)], recorded)
 
 
-def _array(file: Path, name: str, format: str) -> np.ndarray:
-    """The values of an array of bit patterns, as float32."""
-    if not file.is_file():
-        raise InputError(f"its arrays should be in {file.name}, and there is no such file")
-    with open_numpy(file) as entries:
-        if name not in entries or not (read := entries[name].read):
+@contextmanager
+def _arrays_beside(path: Path) -> Iterator[ArrayReader]:
+    """Reads arrays of bit patterns as float32. Their file is opened once, if a line needs it."""
+    file, opened = path.with_suffix(".npz"), ExitStack()
+
+    @cache
+    def entries() -> dict[str, Entry]:
+        if not file.is_file():
+            raise InputError(f"its arrays should be in {file.name}, and there is no such file")
+        return opened.enter_context(open_numpy(file))
+
+    def read_array(name: str, format: str) -> np.ndarray:
+        if name not in entries() or not (read := entries()[name].read):
             raise InputError(f"{file.name} has no array {name!r}")
         bits, dtype = read(), torch_dtype(get_format(format))
-    if bits.dim() != 2 or bits.element_size() != dtype.itemsize:
-        raise InputError(f"{name} is not a matrix of {format} bit patterns")
-    return bits.contiguous().view(dtype).to(torch.float32).numpy()
+        if bits.dim() != 2 or bits.element_size() != dtype.itemsize:
+            raise InputError(f"{name} is not a matrix of {format} bit patterns")
+        return bits.contiguous().view(dtype).to(torch.float32).numpy()
+
+    with opened:
+        yield read_array
 
 
 def _floats(words: str) -> np.ndarray:
