@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import sys
@@ -15,6 +16,13 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 # Idle threads spin by default, on the cores that pytest's other processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+# glibc would hand each freed array back to the system. The workers inherit these.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 25))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 28))
+
+# Python's collector would walk over torch's objects again and again.
+gc.set_threshold(50_000)
 
 # With several workers, each has a core or so. Its kernels and subprocesses inherit these.
 if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1:
@@ -37,6 +45,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.suffix == ".ipynb":
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or it walks over them several more times at exit
 
 
 @pytest.hookimpl(wrapper=True)

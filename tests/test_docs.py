@@ -20,11 +20,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
-    return [
-        pytest.param(code, id=page.name)
+    """Each distinct example."""
+    pages = {
+        code: page.name
         for page in PAGES
         for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
+    }
+    return [pytest.param(code, id=name) for code, name in pages.items()]
 
 
 @pytest.mark.parametrize("code", blocks("python"))
