@@ -79,7 +79,8 @@ class Diagnosis(Answer):
         return {name: getattr(self, name) for name in ("verdict", "table", "wrong", "cause")}
 
     def _shown(self) -> list[pd.DataFrame]:
-        return [self._grouped()]
+        # Beside a fault, the nearest kernels and their mistakes would read as other suspects.
+        return [] if self.verdict == FAULT else [self._grouped()]
 
     def _grouped(self) -> pd.DataFrame:
         keys = [column for column in self.table if column != "device"]
@@ -192,7 +193,8 @@ def _judged(
 
 def _devices_tried(devices: list[Device], found: list[Family]) -> str:
     ran = {name for family in found for name, _ in family.settings}
-    text = f" Only {', '.join(device.name for device in devices if device.name in ran)} were tried."
+    tried = [device.name for device in devices if device.name in ran]
+    text = f" Only {', '.join(tried)} {'was' if len(tried) == 1 else 'were'} tried."
     if left := [device.name for device in devices if device.name not in ran]:
         text += f" {', '.join(left)} cannot run this computation: gl.compare says why."
     return text

@@ -148,6 +148,7 @@
 }
 
 #let appendices(body) = {
+  place.flush()  // no study's figure comes among them
   counter(heading).update(0)
   set heading(numbering: "A.1", supplement: [Appendix])
   body

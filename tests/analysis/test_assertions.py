@@ -179,6 +179,7 @@ def test_diagnose_tells_a_correct_kernel_from_a_broken_one_and_maps_the_errors()
     found = gl.diagnose(A, B, out, devices="h100")
     assert found.verdict == "fault" and "384 of 6,144 outputs (6.25%)" in found.summary
     assert found.table.matching_share.max() == 1 - 384 / 6144
+    assert str(found) == found.summary  # the nearest kernels are no suspects
     shown = np.abs(found.plot().axes[0].images[0].get_array()) > 1
     assert shown[:16, :24].all() and shown.sum() == 384
 

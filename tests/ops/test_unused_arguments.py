@@ -137,7 +137,7 @@ def test_the_plan_says_when_k_is_too_short_for_the_splits():
 def test_diagnose_does_not_claim_to_have_tried_a_device_that_cannot_run_the_product():
     output = gl.matmul(A, B, dtype="bf16", **H100).values
     summary = gl.diagnose(A, B, output, devices=["v100", "h100"], dtype="bf16").summary
-    assert "Only h100 were tried. v100 cannot run this computation" in summary
+    assert "Only h100 was tried. v100 cannot run this computation" in summary
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
