@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from gemmlab.errors import choose
-from gemmlab.powers import scalar_exp
+from gemmlab.powers import scalar_erfc, scalar_exp
 
-ACTIVATIONS = ("relu", "gelu", "silu")
+ACTIVATIONS = ("relu", "gelu", "silu", "gelu_erf")
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
@@ -21,7 +21,8 @@ def get_activation(name: object) -> str | None:
 def activate(x: np.ndarray, name: str | None, reserve: np.ndarray | None = None) -> np.ndarray:
     """The activation of x; or, given a `reserve`, x times the activation's derivative there.
 
-    NaN stays NaN, as in torch. gelu has the tanh form, as in cuBLASLt.
+    NaN stays NaN, as in torch. gelu has the tanh form, as in cuBLASLt, and gelu_erf is
+    torch's default.
     """
     if name is None:
         return x
@@ -31,6 +32,10 @@ def activate(x: np.ndarray, name: str | None, reserve: np.ndarray | None = None)
         return np.where(at <= 0, 0.0, x)
     exp = scalar_exp()
     with np.errstate(all="ignore"):
+        if name == "gelu_erf":
+            below = scalar_erfc()(-at / math.sqrt(2)) / 2
+            density = 0 if reserve is None else at * exp(-at * at / 2) / math.sqrt(2 * math.pi)
+            return np.asarray(x * (below + density))
         # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel for negative x.
         inner = at if name == "silu" else _GELU_SLOPE * (at + _GELU_CUBIC * at * at * at)
         if reserve is None:

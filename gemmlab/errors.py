@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import os
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -73,6 +74,8 @@ def prefixed(failure: str) -> Iterator[None]:
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit in a one-line error."""
     lines = str(error).strip().splitlines()
+    if lines and lines[0].rstrip().endswith(":"):  # the cause follows
+        return textwrap.shorten(str(error), 400)
     return lines[0] if lines else type(error).__name__
 
 

@@ -27,6 +27,16 @@ def _exp(x: float) -> float:
 
 
 @cache
+def scalar_erfc() -> Callable[[np.ndarray], np.ndarray]:
+    """The C library's erfc, for each element of a float64 array."""
+    return compiled(_erfc, "float64(float64)", as_ufunc=True)
+
+
+def _erfc(x: float) -> float:
+    return math.erfc(x)
+
+
+@cache
 def scalar_exp2() -> Callable[[np.ndarray], np.ndarray]:
     """The C library's float64 exp2 for each element, rounded to the array's own type."""
     return compiled(_exp2, "float32(float32)", "float64(float64)", as_ufunc=True)

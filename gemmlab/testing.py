@@ -68,7 +68,7 @@ def assert_accurate(
     chip, (values, stored) = _chip(device), read_output(output)
     computation = with_output_type(Computation.of(a, b, op, options), stored)
     computation.name_unused()
-    problem = computation.problem(chip)
+    problem = computation.as_given(chip)
     if problem.accumulator == FLOAT16 and "accumulate" not in computation.options:
         problem = replace(problem, accumulator=FLOAT32)
     allowed = Allowed(
@@ -77,7 +77,8 @@ def assert_accurate(
         computation.options.get("use_fast_accum", True),
     )
     seen = as_matrices(values, problem)
-    envelope, wrong = Envelope.of(problem, [chip], allowed).judge(seen)
+    ties = computation.near_ties(chip)
+    envelope, wrong = Envelope.of(problem, [chip], allowed, near_ties=ties).judge(seen)
     if not wrong.any():
         return
     cause = find_cause(computation, envelope, seen, wrong)

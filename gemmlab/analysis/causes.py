@@ -169,4 +169,5 @@ def _less_precise(envelope: Envelope, seen: np.ndarray, wrong: np.ndarray) -> st
         cause = "16-bit partial sums, in some order. To allow them, pass allow_16_bit_partials=True"
         kinds.append((cause, replace(envelope, allowed=allowed._replace(partials_in_16_bits=True))))
     fitting = (cause for cause, wider in kinds if not wider.judge(seen)[1].any())
-    return next((f"the errors have the size of {cause}" for cause in fitting), "")
+    caveat = "Any other fault of that size would then pass too"
+    return next((f"the errors have the size of {cause}. {caveat}" for cause in fitting), "")

@@ -12,9 +12,10 @@ from gemmlab.analysis.rows import AnyDevice, own_format
 from gemmlab.devices import registry
 from gemmlab.errors import InputError, choose, warn
 from gemmlab.formats.cast import cast
-from gemmlab.formats.records import E2M1, E4M3, get_format
+from gemmlab.formats.records import E2M1, E4M3, FLOAT32, get_format
 from gemmlab.formats.rounding import round_array
 from gemmlab.formats.tensors import read_values, require_dense, type_name
+from gemmlab.metrics.closeness import same_values
 from gemmlab.ops.dequant import dequant_problem
 from gemmlab.ops.gemm import library_problem
 from gemmlab.ops.operands import format_pair
@@ -49,6 +50,7 @@ _KEYWORDS = {
 _FP8_QUANTISER = ("target", "margin", "power_of_two", "scale_rule")
 _INTEGER_QUANTISER = ("group_size", "symmetric")
 _FP4_RECIPES = ("mxfp4", "nvfp4")
+_NEAR_A_TIE = 2.0**-21  # binades: five or six roundings in float32
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Computation:
         for role, given in {"a": a, "b": b, **options}.items():
             if isinstance(given, torch.Tensor):
                 require_dense(given, role)
+        if "device" in options:
+            raise InputError("this call takes devices=, with one device or a list, and no device=")
         recipe = options.pop("recipe", None)
         is_fp8 = str(options.get("dtype")).lower() == "fp8"
         options |= {"dtype": E4M3} if is_fp8 else {}
@@ -130,6 +134,30 @@ class Computation:
         c = options.pop("bias", options.pop("c", None))
         given = Options(device, **options)
         return _ported(library_problem(self.kind, self.a, self.b, c, given), device)
+
+    def as_given(self, device: AnyDevice) -> Problem:
+        """The same, unless the device's FP8 formats would change the codes or the output's type."""
+        own = self.problem(device)
+        is_8_bit = any(fmt.bits == 8 for fmt in (*own.formats, own.output))
+        if self.recipe or "dtype" in self.options or not is_8_bit:
+            return own
+        given = self.problem(registry.device("ieee", library=False))
+        is_kept = own.output == given.output and all(
+            any(same_values(codes * factor, before).all() for factor in (1, 2, 0.5))
+            for codes, before in ((own.left, given.left), (own.right, given.right))
+        )
+        return own if is_kept else given
+
+    def near_ties(self, device: AnyDevice) -> list[Problem]:
+        """With the codes that lie at a tie rounded up, and then down, if gemmlab chose the codes.
+
+        Quantisers differ there, as x / (amax / 448) and x * (448 / amax) do in their last bits.
+        """
+        has_ties = self.recipe in RECIPES and RECIPES[self.recipe].scale_format == FLOAT32
+        if not has_ties or self.options.get("power_of_two"):
+            return []
+        margin = self.options.get("margin", 0)
+        return [self.varied(margin=margin + x).problem(device) for x in (-_NEAR_A_TIE, _NEAR_A_TIE)]
 
     def ideal(self) -> ProductReference:
         """The meaning of the operands as they were given, before any cast or quantisation."""
@@ -231,7 +259,7 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
     """With FP8 codes in the device's own format.
 
     The OCP and fnuz formats differ by one in their exponent bias, so a scaled product halves or
-    doubles its codes where that loses nothing. Otherwise they are rounded.
+    doubles its codes where that loses nothing. Otherwise they are rounded, and clipped.
     """
     for side, (name, view) in enumerate([("a", "left"), ("b", "right")]):
         operand: Operand = getattr(problem, name)
@@ -240,7 +268,7 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
         if fmt == operand.format:
             continue
         factor = np.float32(2.0 ** (fmt.min_exponent - operand.format.min_exponent))
-        if not scaling or scaling.inner or (np.abs(operand.values) * factor > fmt.max_value).any():
+        if not scaling or (np.abs(operand.values) * factor > fmt.max_value).any():
             factor = np.float32(1)
         values, lowered = (
             round_array(x * factor, fmt, overflow="saturate")
@@ -248,8 +276,6 @@ def _ported(problem: Problem, device: AnyDevice) -> Problem:
         )
         changes: dict[str, Any] = {name: Operand(values, fmt), view: lowered}
         if scaling and factor != 1:
-            first, second = (s / factor if i == side else s for i, s in enumerate(scaling.outer))
-            pair = np.asarray(first), np.asarray(second)
-            changes["scaling"] = replace(scaling, given=pair, outer=pair)
+            changes["scaling"] = scaling.times(side, 1 / factor)
         problem = replace(problem, **changes)
     return problem.with_epilogue(output=own_format(problem.output, device))

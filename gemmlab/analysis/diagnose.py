@@ -128,18 +128,19 @@ def diagnose(
     if len(emulated) < len(targets):
         raise InputError("diagnose tries emulated devices: use compare for a live one")
     values, stored = read_output(output)
-    computation = _with_types(Computation.of(a, b, op, options), values, stored)
+    computation, *others = _readings(Computation.of(a, b, op, options), values, stored)
     computation.name_unused()
-    try:
-        found = families(computation, emulated)
-    except RefusedError:  # then it is no library's kernel
-        found = families(computation, [replace(d, has_library=False) for d in emulated])
+    found = _families(computation, emulated)
     seen = as_matrices(values, found[0].problem)
     if not seen.size:
         raise InputError("the output is empty, so it tells nothing")
 
     decimals = printed_decimals(values) if stored in (None, FLOAT32) or stored.bits == 64 else None
-    envelope, wrong = _judged(computation, emulated, seen, 0.5 * 10.0**-decimals if decimals else 0)
+    slack = 0.5 * 10.0**-decimals if decimals else 0
+    envelope, wrong = _judged(computation, emulated, seen, slack)
+    for other in others if wrong.any() else ():
+        if (judged := _judged(other, emulated, seen, slack))[1].sum() < wrong.sum():
+            computation, found, (envelope, wrong) = other, _families(other, emulated), judged
     cause = find_cause(computation, envelope, seen, wrong) if wrong.any() else ""
     fmt, expected = envelope.problem.output, envelope.expected
     usual = round_output(expected, fmt).astype(np.float64)
@@ -150,6 +151,8 @@ def diagnose(
         lines = [f"{residual.count(wrong)} lie outside what a correct kernel gives."]
         lines += residual.describe(seen, expected, wrong, fmt, values.shape)
         lines += [f"Likely cause: {cause}."] if cause else []
+    if others and computation is not others[0]:
+        lines.append(f"The operands were taken to be cast to {fmt.name} first, as under autocast.")
     if decimals:
         lines.append(f"The values have {decimals} decimals, so they were taken to be from a print.")
     verdict, sentence = _verdict(table, nearest, wrong, cause)
@@ -158,6 +161,13 @@ def diagnose(
     errors = np.where(same_values(seen, usual), 0, change(seen, expected) / allowed)
     summary = "\n".join([*lines, sentence + tried])
     return Diagnosis(summary, verdict, table, int(wrong.sum()), cause, np.concatenate(errors))
+
+
+def _families(computation: Computation, devices: list[Device]) -> list[Family]:
+    try:
+        return families(computation, devices)
+    except RefusedError:  # then it is no library's kernel
+        return families(computation, [replace(device, has_library=False) for device in devices])
 
 
 def _judged(
@@ -171,7 +181,7 @@ def _judged(
     for device in (replace(device, has_library=False) for device in devices):
         with suppress(RefusedError, NotModelledError):
             if (key := device.fp8_formats) not in groups:
-                groups[key] = computation.problem(device), {}
+                groups[key] = computation.as_given(device), {}
             problem, chips = groups[key]
             if problem.accumulator == FLOAT16 and "accumulate" not in computation.options:
                 groups[key] = problem, chips = replace(problem, accumulator=FLOAT32), chips
@@ -187,7 +197,10 @@ def _judged(
     for problem, chips in groups.values():
         by_formats.setdefault(problem.formats, (problem, []))[1].extend(chips.values())
     allowed = Allowed(fast_accumulation=computation.options.get("use_fast_accum", True))
-    judged = (Envelope.of(*group, allowed, slack).judge(seen) for group in by_formats.values())
+    judged = []
+    for problem, group in by_formats.values():
+        ties = computation.near_ties(group[0]) if group else []
+        judged.append(Envelope.of(problem, group, allowed, slack, ties).judge(seen))
     return min(judged, key=lambda pair: pair[1].sum())
 
 
@@ -200,19 +213,22 @@ def _devices_tried(devices: list[Device], found: list[Family]) -> str:
     return text
 
 
-def _with_types(computation: Computation, seen: np.ndarray, stored: Format | None) -> Computation:
-    """With the types that the output's own implies."""
+def _readings(
+    computation: Computation, seen: np.ndarray, stored: Format | None
+) -> list[Computation]:
+    """With the types that the output's own implies. The likelier reading comes first."""
     if computation.has_out_dtype or not stored or stored.bits == 64:
-        return computation
+        return [computation]
     meant = computation.problem(registry.device("ieee", library=False))
     if (stored.bits, meant.output.bits) == (32, 16):
         # NumPy has no bfloat16, so such an output is often saved as float32.
         is_widened = same_values(round_array(seen, meant.output), seen).all()
         if is_widened and len(np.unique(seen)) >= min(_ENOUGH_VALUES, max(seen.size // 2, 2)):
-            return computation
+            return [computation]
+    readings = [with_output_type(computation, stored)]
     if stored.bits == 16 and meant.a.format == FLOAT32 and "dtype" not in computation.options:
-        return computation.varied(dtype=stored)  # as under autocast
-    return with_output_type(computation, stored)
+        readings.insert(0, computation.varied(dtype=stored))  # as under autocast
+    return readings
 
 
 def _cause(devices: str, row: Any) -> str:

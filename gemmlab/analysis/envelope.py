@@ -6,7 +6,7 @@ are then rounded to the output type, as a correct kernel rounds its sum.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -62,6 +62,7 @@ class Envelope:
     """`exact` is the result before any activation, and `scale` is |A||B|, both as `matrices`.
 
     `share` is the error allowed, over the scale, and `slack` is allowed on top at the output.
+    `doubt` is how far the exact result can move with the way that a quantiser breaks its ties.
     """
 
     problem: Problem
@@ -71,10 +72,16 @@ class Envelope:
     scale: np.ndarray
     share: float = 0.0
     slack: float = 0.0
+    doubt: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, problem: Problem, devices: list[Device], allowed: Allowed, slack: float = 0.0
+        cls,
+        problem: Problem,
+        devices: list[Device],
+        allowed: Allowed,
+        slack: float = 0.0,
+        near_ties: Sequence[Problem] = (),
     ) -> "Envelope":
         require_room("checking this output", 90 * math.prod(problem.shape), 0)
         found = problem.assemble(lambda part, _: exact_and_scale(part))
@@ -82,7 +89,8 @@ class Envelope:
         chips = [
             replace(device, has_library=False) for device in (*devices, registry.device("ieee"))
         ]
-        return cls(problem, chips, allowed, exact, scale, slack=slack)
+        doubt = _doubt(problem, *near_ties) if near_ties else None
+        return cls(problem, chips, allowed, exact, scale, slack=slack, doubt=doubt)
 
     @property
     def expected(self) -> np.ndarray:
@@ -107,7 +115,11 @@ class Envelope:
         rng, (matrices, *sides) = np.random.default_rng(0), seen.shape
         picked = (rng.permutation(n)[:m] for n, m in zip(sides, self.sample_shape, strict=True))
         envelope = self.widened(Place(int(rng.integers(matrices)), *picked))
-        wrong = ~envelope.holds(seen, self.exact, self.scale)
+        exact = self.exact
+        if self.doubt is not None:
+            exact = np.fmin(np.fmax(seen, exact - self.doubt), exact + self.doubt)
+            exact = np.where(np.isfinite(self.exact + self.doubt), exact, self.exact)
+        wrong = ~envelope.holds(seen, exact, self.scale)
         for _ in range(3 if math.prod(self.sample_shape) < seen.size else 0):
             if not wrong.any():
                 break
@@ -119,7 +131,7 @@ class Envelope:
             if wider.share == envelope.share:
                 break
             envelope = wider
-            wrong[wrong] = ~envelope.holds(seen[wrong], self.exact[wrong], self.scale[wrong])
+            wrong[wrong] = ~envelope.holds(seen[wrong], exact[wrong], self.scale[wrong])
         return envelope, wrong
 
     def widened(self, place: Place) -> "Envelope":
@@ -211,6 +223,16 @@ def exact_and_scale(problem: Problem) -> Arrays:
     if problem.accumulator == FLOAT64:
         exact = exact_gemm(left, right, alpha, addends)
     return {"exact": exact, "scale": scale}
+
+
+@np.errstate(all="ignore")
+def _doubt(problem: Problem, up: Problem, down: Problem) -> np.ndarray:
+    """The most that the codes which differ between `up` and `down` can move each output."""
+    left, right, alpha, _ = problem.terms()
+    steps = replace(problem, left=up.left - down.left, right=up.right - down.right).terms()
+    pairs = (steps.left, right), (left, steps.right), (steps.left, steps.right)
+    moved = sum(np.matmul(np.abs(x), np.abs(y), dtype=np.float64) for x, y in pairs)
+    return np.reshape(abs(alpha) * moved, problem.matrices)
 
 
 def worst_place(badness: np.ndarray, shape: tuple[int, int]) -> Place:

@@ -14,6 +14,7 @@ from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
 from gemmlab.formats.rounding import round_array, spacing_at
 from gemmlab.program.arithmetic import round_output
 from gemmlab.program.problem import Gemm, Problem
+from gemmlab.program.quantised import Scaled
 
 _FITTED_TO = 24  # wrong outputs, that a slice of K is chosen by
 _TF32_CONVERSIONS = {
@@ -106,7 +107,8 @@ def of_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
                 yield scene.suppose(f"{name} is added {n:.3g} times", product + n * addend)
     for other in (None, *ACTIVATIONS) if not output.is_integer else ():
         if other != problem.epilogue.activation:
-            cause = f"the activation is {other}" if other else "the activation is missing"
+            cause = f"the activation is {other}. If that is meant, pass activation={other!r}"
+            cause = cause if other else "the activation is missing"
             changed = replace(envelope, problem=envelope.problem.with_epilogue(activation=other))
             yield Hypothesis(cause, scene.exact, changed)
     if output.is_integer:
@@ -116,12 +118,15 @@ def of_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
 
     cause = f"the output is truncated to {output.name}, not rounded to nearest"
     yield Hypothesis(cause, scene.exact, envelope, lambda x: round_array(x, output, "toward_zero"))
-    if output.bits == 16 and (problem.terms().alpha not in (0, 1) or problem.epilogue.addends):
-        yield from _rounded_before_the_epilogue(scene)
+    alpha = np.asarray(problem.terms().alpha)
+    if isinstance(problem, Scaled) and problem.scaling.outer[0].ndim:
+        alpha = np.multiply(*problem.scaling.outer, dtype=np.float64)
+    if output.bits == 16 and (not np.isin(alpha, (0, 1)).all() or problem.epilogue.addends):
+        yield from _rounded_before_the_epilogue(scene, alpha)
 
 
-def _rounded_before_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
-    output, alpha, share = scene.problem.output, scene.problem.terms().alpha, scene.envelope.share
+def _rounded_before_the_epilogue(scene: Scene, alpha: np.ndarray) -> Iterator[Hypothesis]:
+    output, share = scene.problem.output, scene.envelope.share
     total, stray = (scene.exact - scene.addend) / alpha, share * scene.scale / abs(alpha)
     # A sum near a tie may round either way.
     low, high = (
@@ -131,9 +136,8 @@ def _rounded_before_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
         np.isinf(scene.seen), np.where(total < 0, low, high), round_array(total, output)
     )
     scale = scene.scale + np.nan_to_num(abs(alpha) * (high - low), posinf=0) / share
-    cause = (
-        f"the sum is rounded to {output.name} before the epilogue. To allow it, pass fused=False"
-    )
+    cause = f"the sum is rounded to {output.name} before the epilogue"
+    cause += ". To allow it, pass fused=False" if isinstance(scene.problem, Gemm) else ""
     if np.isinf(stored[scene.wrong]).any():
         cause = f"the sum overflows {output.name} before its scale is applied"
     for scaled in (alpha * stored, round_array(alpha * stored, output)):
@@ -189,9 +193,9 @@ def of_a_slice_of_k(scene: Scene) -> Iterator[Hypothesis]:
     slices = sums[:, stop] - sums[:, start]
     along, energy = (slices * error).sum(0), np.square(slices).sum(0)
 
-    fitted = np.where(
-        (stop - start >= 16) & (start % 16 == 0) & (stop % 16 == 0), along / energy, 0
-    )
+    # A multiple of nearly all of K is a wrong factor, not a block's fault.
+    is_block = (start % 16 == 0) & (stop % 16 == 0) & (stop - start <= 0.75 * length)
+    fitted = np.where(is_block, along / energy, 0)
     for multiples in (
         -np.ones(len(start)),
         np.ones(len(start)),

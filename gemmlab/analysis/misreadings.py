@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gemmlab.analysis.computation import Computation
 from gemmlab.devices.device import Device
-from gemmlab.formats.records import E2M1, E8M0
+from gemmlab.formats.records import BFLOAT16, E2M1, E8M0, FLOAT16, INT8
+from gemmlab.formats.rounding import round_array
 from gemmlab.program.problem import Gemm, Problem
 from gemmlab.program.quantised import Dequantising, Scaled
 from gemmlab.quant.float_weight import FloatWeight
@@ -37,6 +39,16 @@ def misreadings(computation: Computation, problem: Problem, device: Device) -> M
             other = matrix.reshape(matrix.mT.shape).mT
             for misread in (flipped, other) if min(matrix.shape[-2:]) > 1 else ():
                 yield f"{name} is read transposed", replace(problem, **{side: misread})
+            if problem.matrices[0] > 1 and matrix.ndim > 2:
+                first = np.broadcast_to(matrix[(0,) * (matrix.ndim - 2)], matrix.shape)
+                cause = f"the first matrix of {name} serves for all: check its batch stride"
+                changes: dict[str, Any] = {side: first}
+                yield cause, replace(problem, **changes)
+    if isinstance(problem, Gemm | Scaled) and problem.a.format == INT8:
+        left, right = problem.left % 256, problem.right % 256
+        yield "the signed codes of a are read as unsigned", replace(problem, left=left)
+        yield "the signed codes of b are read as unsigned", replace(problem, right=right)
+        yield "the signed codes are read as unsigned", replace(problem, left=left, right=right)
 
 
 def _of_weights(problem: Dequantising) -> Misreadings:
@@ -106,6 +118,8 @@ def _of_scales(scales: np.ndarray) -> list[tuple[str, np.ndarray]]:
         (rounded.format("down to"), np.exp2(np.floor(powers))),
         (rounded.format("to"), np.exp2(np.rint(powers))),
         (rounded.format("to"), np.exp2(np.floor(powers + np.float32(np.log2(4 / 3))))),
+        ("are rounded to bfloat16, without requantising", round_array(scales, BFLOAT16)),
+        ("are rounded to float16, without requantising", round_array(scales, FLOAT16)),
         ("are one block late", np.roll(scales, 1, 1)),
         ("are one block early", np.roll(scales, -1, 1)),
         ("of the first block serve for all", np.broadcast_to(scales[:, :1], shape)),

@@ -4,13 +4,13 @@ import argparse
 import json
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import gemmlab
 from gemmlab.cli.flags import (
     Command,
     add_engine,
+    add_plot,
     assignments,
     emulated_device,
     files,
@@ -83,7 +83,7 @@ def _shared(add: Any, count: str = "+") -> Any:
     add("--schedule", metavar="NAME|KEY=VALUE,...", help="sliced; splits=4,tile=128; cuts=64:192")
     add_engine(add)
     add("--json", action="store_true", help="print JSON, not tables")
-    add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
+    add_plot(add)
     return add
 
 

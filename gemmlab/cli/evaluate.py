@@ -5,7 +5,15 @@ from pathlib import Path
 
 import gemmlab
 from gemmlab.cli.analyses import print_answer
-from gemmlab.cli.flags import Command, add_engine, emulated_device, files, names
+from gemmlab.cli.flags import (
+    Command,
+    add_engine,
+    add_plot,
+    check_plot,
+    emulated_device,
+    files,
+    names,
+)
 from gemmlab.errors import InputError
 
 
@@ -32,7 +40,7 @@ def add_commands(command: Command) -> None:
     add("--per-layer", action="store_true", help="rank the layers too, with a pass for each")
     add_engine(add)
     add("--json", action="store_true", help="print JSON, not tables")
-    add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
+    add_plot(add)
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
@@ -47,6 +55,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     recipes = names(arguments.recipes, "--recipes") or ["none", "row"]
     for recipe in recipes:  # a mistyped one must not wait for the model
         read_recipe(recipe)
+    check_plot(arguments.plot)
     if min(arguments.tokens, arguments.context) < 2:
         raise InputError("--tokens and --context must be 2 or more")
     fmt = None if arguments.dtype == "auto" else get_format(arguments.dtype)

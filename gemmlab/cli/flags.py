@@ -4,10 +4,11 @@ import argparse
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gemmlab
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, choose, prefixed
 
 # Adds a command by its name, function and summary, and returns its `add_argument`.
 Command = Callable[[str, Any, str], Any]
@@ -53,6 +54,22 @@ def assignments(text: str, flag: str, example: str) -> dict[str, str]:
 
 def add_engine(add: Any) -> None:
     add("--engine", help="emulate on this GPU, such as cuda:0, to the same bits; default: cpu")
+
+
+def add_plot(add: Any) -> None:
+    add("--plot", type=Path, metavar="FILE", help="also save the plot, as .pdf, .png or .svg")
+
+
+def check_plot(path: Path | None) -> None:
+    """Before a long run, refuse a path that its plot could not be saved to."""
+    if path is None:
+        return
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if not path.expanduser().parent.is_dir():
+        raise InputError(f"cannot save {path}: there is no folder {path.parent}")
+    with prefixed(f"cannot save {path}"):
+        choose("file type", path.suffix[1:] or "png", FigureCanvasBase.get_supported_filetypes())
 
 
 def emulated_device(name: str, arguments: argparse.Namespace) -> Any:

@@ -104,7 +104,11 @@ def evaluate(
                 if isinstance(run := runs.pop((recipe, name)), RefusedError):
                     raise run
                 scores[recipe, name], measures = _measure(text, run)
-            except (RefusedError, NotModelledError) as error:
+            except (RefusedError, NotModelledError, InputError) as error:
+                if isinstance(error, InputError):  # such as a group size that a layer cannot take
+                    if not (scores or runs):
+                        raise
+                    warn(f"{recipe} on {name} has no numbers: {error}")
                 note = str(error).partition(". Choose from")[0]
                 rows.append(row | evidence_columns(None) | {"note": note})
                 continue
@@ -118,7 +122,9 @@ def evaluate(
     attention = (
         f"attention in blocks of {block} keys" if block else "attention as one block of keys"
     )
-    return Evaluation(rows, layers, text.scores, scores, attention if has_attention else "")
+    return Evaluation(
+        rows, layers, text.scores, scores, attention if has_attention else "", text.narrow_types
+    )
 
 
 def _pass_or_refusal(device: Device, patterns: Patterns, block: int | None) -> Pass | RefusedError:

@@ -46,6 +46,7 @@ class Evaluation(Answer):
         reference: Scores,
         scores: dict[tuple[str, str], Scores],
         attention: str,
+        narrow_types: list[str],
     ) -> None:
         self.table = pd.DataFrame(rows, columns=_COLUMNS)
         self.layers = pd.DataFrame(layers, columns=_LAYER_COLUMNS)
@@ -54,6 +55,11 @@ class Evaluation(Answer):
             f"On {len(reference.kl)} predicted tokens the float32 model's perplexity is "
             f"{self.reference_perplexity:.4g} ± {self.reference_perplexity_error:.2g}."
         ]
+        if narrow_types:
+            lines[0] += (
+                f" It has the model's own {' and '.join(narrow_types)} weights, so their rounding "
+                "is not measured."
+            )
         for recipe, own in self.table.groupby("recipe", sort=False):
             kls = {device: x.kl for (name, device), x in scores.items() if name == recipe}
             lines += [f"{recipe}: {_finding(own, kls)}"] if kls else []

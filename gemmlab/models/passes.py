@@ -11,6 +11,7 @@ import torch
 from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.devices.device import Device
 from gemmlab.errors import InputError
+from gemmlab.formats.tensors import type_name
 from gemmlab.limits import require_room
 from gemmlab.models.emulation import Emulation
 from gemmlab.models.patterns import Patterns
@@ -57,6 +58,7 @@ class Text:
         self._model, self._ids, self._advance = model, ids, advance
         tensors = [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
         is_float32 = all(x.dtype == torch.float32 for x in tensors)
+        self.narrow_types = sorted({type_name(x) for x in tensors if x.element_size() < 4})
         self._in_float32 = model if is_float32 else copy.deepcopy(model).float()
         self._logits: list[torch.Tensor] = []
         for sequence in ids:

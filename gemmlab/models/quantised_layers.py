@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor
 
 from gemmlab.devices.device import Device
-from gemmlab.errors import InputError
+from gemmlab.errors import InputError, prefixed
 from gemmlab.formats.words import stored_view
 from gemmlab.models.patterns import Patterns
 from gemmlab.models.recipes import NONE, LayerRecipe
@@ -108,5 +108,6 @@ class QuantisedLayers:
         kept = self._kept.setdefault(layer.weight.parameter.untyped_storage(), {})
         key = make.__name__, layer.recipe, w.storage_offset(), w.shape, w.stride(), w.dtype
         if key not in kept or kept[key][0] != digest:
-            kept[key] = digest, make(layer.recipe, w)
+            with prefixed(f"the layer {layer.weight.place.name}"):
+                kept[key] = digest, make(layer.recipe, w)
         return kept[key][1]

@@ -96,8 +96,8 @@ def matmul(
         A name in `gl.devices()` or a profile's file, which are emulated, or a `gl.live_device`.
     alpha : float
         Multiplies the product.
-    activation : {"relu", "gelu", "silu"}, optional
-        Applied last. "gelu" is the tanh form.
+    activation : {"relu", "gelu", "gelu_erf", "silu"}, optional
+        Applied last. "gelu" is the tanh form, and "gelu_erf" is torch's default.
     fused : bool
         A fused epilogue rounds once to the output type. Otherwise the product and each later step
         are rounded to it.

@@ -77,7 +77,7 @@ def linear_grad(
         Which of "dx", "dw" and "dbias" to compute.
     alpha : float
         That of the forward pass.
-    activation : {"relu", "gelu", "silu"}, optional
+    activation : {"relu", "gelu", "gelu_erf", "silu"}, optional
         It needs `reserve`.
     reserve : tensor, array or list, optional
         The values that went into the activation, or for relu a mask of those above zero.

@@ -42,7 +42,10 @@ def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False)
     if fmt and fmt.is_integer:
         return _read_integers(values, name, fmt)
     if fmt is None and own is None and hasattr(x, "dtype"):
-        raise InputError(f"{name} has the type {x.dtype}: pass dtype= to cast it to a float format")
+        raise InputError(
+            f"{name} has the type {x.dtype}, and the only integer product is int8 by int8: pass "
+            "dtype= to cast it to a float format"
+        )
     fmt = fmt or own or FLOAT32
     if own == storage_format(fmt):
         return Operand(values, fmt, _layout(x))

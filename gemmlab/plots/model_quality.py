@@ -16,11 +16,14 @@ _GREY = "#d0d0d0"
 
 
 def model_quality(table: pd.DataFrame) -> Figure:
-    """`table` is that of `evaluate`. Rows without numbers are left out."""
+    """`table` is that of `evaluate`. A recipe's label names the devices that gave no numbers."""
+    lacking = table[~np.isfinite(table.kl)].groupby("recipe").device.agg(", ".join)
+    recipes = list(table.recipe.unique())
+    labels = [f"{x}\n(none on {lacking[x]})" if x in lacking else x for x in recipes]
     table = style.rows_to_draw(table[np.isfinite(table.kl)], ["kl"], ["device", "recipe"])
-    recipes, devices = list(table.recipe.unique()), style.groups(table, "device")
+    devices = style.groups(table, "device")
     with style.styled():
-        height = 0.3 + len(recipes) * max(0.25, 0.1 * len(devices))
+        height = 0.3 + len(recipes) * max(0.33 if len(lacking) else 0.25, 0.1 * len(devices))
         figure, axes = style.panels(len(_PANELS), height, 3, sharey=True)
         for ax, (value, error, label) in zip(axes, _PANELS, strict=True):
             for i, (_, rows) in enumerate(devices):
@@ -30,10 +33,11 @@ def model_quality(table: pd.DataFrame) -> Figure:
                 ax.errorbar(rows[value], levels, xerr=rows[error], elinewidth=0.8, **look)
             ax.set(xlabel=label, ylim=(len(recipes) - 0.5, -0.5))
             ax.grid(visible=False, axis="y")
-        axes[0].set_yticks(range(len(recipes)), map(style.literal, recipes))
+        axes[0].set_yticks(range(len(recipes)), map(style.literal, labels))
         axes[0].set_xscale("log" if (table.kl > 0).all() else "linear")
         axes[1].axvline(1, color="k", linewidth=0.7)
-        for level, first in enumerate(table.drop_duplicates("recipe").itertuples()):
+        for first in table.drop_duplicates("recipe").itertuples():
+            level = recipes.index(first.recipe)
             span = max(first.kl - first.noise_floor, first.kl / 10), first.kl + first.noise_floor
             axes[0].fill_betweenx([level - 0.42, level + 0.42], *span, color=_GREY, lw=0)
         band = [Patch(color=_GREY, label="noise floor")] if table.noise_floor.notna().any() else []

@@ -33,6 +33,17 @@ class Scaling:
     def blocks(self) -> BlockScales | None:
         return BlockScales(*self.inner, self.recipe.block or 0) if self.inner else None
 
+    def times(self, side: int, factor: np.float32) -> "Scaling":
+        """With the scales of one operand, 0 or 1, multiplied."""
+
+        def changed(pair: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+            first, second = (np.asarray(x * factor) if i == side else x for i, x in enumerate(pair))
+            return first, second
+
+        if self.inner:
+            return replace(self, given=changed(self.given), inner=changed(self.inner))
+        return replace(self, given=changed(self.outer), outer=changed(self.outer))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scaled(Problem):

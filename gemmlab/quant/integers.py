@@ -90,9 +90,10 @@ def _block(
         return channel
     length = shape[axis]
     if not isinstance(group_size, Integral) or group_size < 1 or length % group_size:
-        fitting = [size for size in (16, 32, 64, 128, 256) if length % size == 0] or [length]
+        fitting = [size for size in (16, 32, 64, 128, 256) if length % size == 0]
         raise InputError(
             f"group_size={group_size!r} does not divide the {length} values along axis {axis}: "
-            f"choose a divisor such as {', '.join(map(str, fitting))}, or granularity='channel'"
+            f"choose a divisor such as {', '.join(map(str, fitting or [length]))}"
+            "; the whole length gives one scale for each channel"
         )
     return block_along(axis, shape, int(group_size))

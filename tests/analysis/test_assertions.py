@@ -239,3 +239,74 @@ def test_a_sum_that_overflows_before_the_global_scale_is_named():
     out = ((x.float() @ unscaled.T).half() * weight.global_scale).half()
     assert out.isinf().any()
     assert "overflows float16 before" in gl.diagnose(x, weight, out, devices="a100").cause
+
+
+@pytest.mark.parametrize("granularity", ["128x128", "1x128", "row"])
+@pytest.mark.parametrize(("fmt", "chip"), [("e4m3fn", "mi300"), ("e4m3fnuz", "h100")])
+def test_the_other_vendors_codes_keep_their_values(granularity, fmt, chip):
+    x, w = randn((16, 256), (128, 256))
+    a = gl.quantize(x, fmt, granularity=granularity.replace("128x", "1x"))
+    b = gl.quantize(w, fmt, granularity=granularity)
+    exact = a.dequantize("float64") @ b.dequantize("float64").T
+    assert_accurate(exact.float(), a, b.T, device=chip)
+    assert not gl.diagnose(a, b.T, exact.float(), devices=chip, sample_work=1e6).wrong
+    own = gl.device(chip, library=False)
+    found = gl.compare(a, b.T, devices=own, out_dtype="fp32")
+    assert gl.normwise(next(iter(found.results.values())).values - exact, exact) < 1e-3
+
+
+def test_codes_that_the_chip_would_clip_are_judged_as_they_were_given():
+    a, b = (x.mul(100).clamp(-448, 448).to(torch.float8_e4m3fn) for x in (A, B))
+    assert_accurate(a.float() @ b.float(), a, b, device="mi300")
+    clipped = a.float().clamp(-240, 240) @ b.float().clamp(-240, 240)
+    failure(clipped, a, b, "mi300")
+    assert gl.diagnose(a, b, clipped, sample_work=1e6, devices=["h100", "mi300"]).wrong
+
+
+def test_a_quantiser_may_break_its_ties_either_way():
+    def quantised(x):
+        amax = x.float().abs().amax(1, keepdim=True)
+        return (x * (448 / amax)).to(torch.float8_e4m3fn).double() * (amax / 448)
+
+    a, w = quantised(A), quantised(B.T)
+    assert ((a - gl.quantize(A, "e4m3", granularity="row").dequantize()).abs() > 1e-3).any()
+    out = (a @ w.T).float()
+    assert_accurate(out, A, B, device="b200", recipe="row")
+    assert not gl.diagnose(A, B, out, devices="b200", recipe="row", sample_work=1e6).wrong
+    failure(out * 1.001, device="b200", recipe="row")
+
+
+def test_the_two_forms_of_gelu_are_told_apart():
+    out = torch.nn.functional.gelu(WIDE / 16)
+    assert_accurate(out, A / 16, B, device="h100", activation="gelu_erf")
+    assert "pass activation='gelu_erf'" in failure(out, A / 16, activation="gelu")
+
+
+def test_diagnose_reads_a_16_bit_output_of_float32_operands_both_ways():
+    a, b = randn((16, 256), (256, 32))
+    cast = a.bfloat16().float() @ b.bfloat16().float()
+    for out, is_cast in ((a @ b, False), (cast, True)):
+        found = gl.diagnose(a, b, out.bfloat16(), devices="h100", sample_work=1e6)
+        assert not found.wrong and ("as under autocast" in found.summary) == is_cast
+    with pytest.raises(gl.InputError, match="takes devices="):
+        gl.diagnose(a, b, cast, device="h100")
+
+
+def test_faults_of_int8_and_of_row_scales_are_named():
+    a, b = (x.mul(50).clamp(-127, 127).to(torch.int8) for x in (A.abs(), B))
+    assert "b are read as unsigned" in failure(a.int() @ b.view(torch.uint8).int(), a, b)
+
+    rows, columns = (x.abs() / 1000 + 1e-3 for x in randn((64, 1), (1, 96)))
+    total, scales = (a.int() @ b.int()).float(), {"scale_a": rows, "scale_b": columns}
+    for out, words in [
+        (total * rows.bfloat16() * columns.bfloat16(), "a and b are rounded to bfloat16"),
+        ((total * rows * columns * 1.01).bfloat16(), "about 1.01"),
+    ]:
+        assert words in failure(out, a, b, **scales)
+    out = ((a.int() @ b.int()).half() * rows * columns).half()
+    assert "overflows float16 before its scale" in failure(out, a, b, **scales)
+
+
+def test_a_forgotten_batch_stride_is_named():
+    a, b = A.reshape(2, 32, 512), torch.stack([B, B.flip(0)])
+    assert "first matrix of b serves for all" in failure(a.float() @ B.float(), a, b)

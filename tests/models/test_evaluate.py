@@ -83,6 +83,16 @@ def test_each_device_and_recipe_has_a_row_and_noise_is_not_a_finding(model):
     assert set(table.library_evidence) == {"assumed", ""} and "emulated" in repr(answer)
     assert half.training and all(torch.equal(x, half.state_dict()[k]) for k, x in before.items())
     assert len(answer.plot().rows) == 5 and json.dumps(answer.to_dict())
+    assert "none on mi300" in answer.plot().axes[0].get_yticklabels()[2].get_text()
+    assert "own bfloat16 weights" in answer.summary
+
+
+def test_a_recipe_that_a_layer_cannot_take_loses_no_other_row(model):
+    with pytest.warns(RuntimeWarning, match="q_proj: group_size=48 does not divide the 64"):
+        answer = gl.evaluate(
+            model, IDS, devices="h100", recipes=["none", "int4:group_size=48"], noise_runs=0
+        )
+    assert list(answer.table.kl.isna()) == [False, True] and "a divisor" in answer.table.note[1]
 
 
 def test_a_real_difference_between_devices_stands_out(model, tmp_path):
@@ -117,6 +127,7 @@ def test_the_layer_with_an_outlier_is_the_most_sensitive(model):
         ({"input_ids": [5] * 3000}, "the model takes 2048"),
         ({"model": "gpt2"}, "torch.nn.Module"),
         ({"model": nn.Flatten()}, "must give logits"),
+        ({"recipes": "int4:group_size=48"}, "does not divide"),
         ({"recipes": []}, "is empty"),
         ({"recipes": ["nvfp4"]}, "nvfp4_weights"),
     ],
@@ -153,3 +164,15 @@ def test_the_command_reads_the_users_text(smollm2, model, tmp_path, capsys):
     assert "the first 32 of the text's 127 tokens" in printed.err and (tmp_path / "q.png").exists()
     assert main(["evaluate", "no/such-model", "--recipes", "rwo"]) == 2
     assert "did you mean row" in capsys.readouterr().err
+
+
+def test_the_command_refuses_what_it_can_before_it_runs(model, tmp_path, capsys):
+    model.save_pretrained(tmp_path)
+    for flags, words in [
+        (["--plot", str(tmp_path / "missing" / "q.png")], "there is no folder"),
+        (["--plot", str(tmp_path / "q.pgn")], "did you mean"),
+        ([], "tokenizer"),
+    ]:
+        assert main(["evaluate", str(tmp_path), *flags]) == 2
+        message = capsys.readouterr().err.strip()
+        assert words in message and not message.endswith(":")

@@ -12,6 +12,7 @@ ACTIVATIONS = {
     None: lambda x: x,
     "relu": functional.relu,
     "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "silu": functional.silu,
 }
 

@@ -19,6 +19,7 @@ from support import TARGETS, assert_same_bits, draw, randn
 ACTIVATIONS = {
     "relu": functional.relu,
     "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "silu": functional.silu,
 }
 

@@ -80,6 +80,7 @@ def note_separate_steps(plan: Plan, steps: list[str]) -> None:
 def activate(values: torch.Tensor, name: str, reserve: np.ndarray | None = None) -> torch.Tensor:
     """torch's kernel for an activation or, given a `reserve`, for its gradient."""
     options = {"approximate": "tanh"} if name == "gelu" else {}
+    name = name.removesuffix("_erf")
     if reserve is None:
         return getattr(torch.nn.functional, name)(values, **options)
     at = torch.from_numpy(np.array(reserve)).to(values).reshape(values.shape)
