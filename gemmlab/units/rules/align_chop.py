@@ -46,11 +46,14 @@ def emit(unit: Unit, block: Block, narrow: bool) -> Lanes:
     if not unit.scale_format:
         return emit_positions(unit, block, ks, c, narrow)
     # Scaling every product by 2**shift is aligning them to an exponent that much lower.
-    scale, shift = emit_scales(unit, block, 0)
+    _, shift = emit_scales(unit, block, 0)
     top = emit_top(unit, aligning.largest_exponent(block, ks) + shift, c)
     unscaled_top = (top - shift).at_most(NarrowRange().highest)  # past this, all is chopped away
+    top, unscaled_top = block.next_pass(top, unscaled_top)
     total = aligning.chopped_sum(unit, block, ks, unscaled_top, narrow)
-    return emit_result(unit, total + scale * 0.0, top, c, False)  # a NaN scale spreads
+    top, total = block.next_pass(top, total)
+    total += emit_scales(unit, block, 0)[0] * 0.0  # a NaN scale spreads
+    return emit_result(unit, total, top, block.accumulator(), False)
 
 
 def emit_positions(unit: Unit, block: Block, ks: Sequence[int], c: Lanes, narrow: bool) -> Lanes:

@@ -27,20 +27,27 @@ def _exact(unit: Unit, products: list[Product], c: float) -> float:
 
 
 def _emit(unit: Unit, block: Block, narrow: bool) -> Lanes:
-    c, sums, exponents = block.accumulator(), [], []
-    for index in range(unit.block // GROUP):
-        ks = range(index * GROUP, (index + 1) * GROUP)
+    groups = [range(start, start + GROUP) for start in range(0, unit.block, GROUP)]
+    exponents, sums = [], []
+    for index, ks in enumerate(groups):
         scale, power = align_chop.emit_scales(unit, block, index)
-        group_sum = c.like(0)  # of e2m1 products, so exact in float32
-        for a, b in map(block.factors, ks):
-            group_sum = a.fma(b, group_sum)
-        sums.append(group_sum.to(F64) * scale)
         counts = (largest_exponent(block, ks) > NO_EXPONENT) & (scale > 0)
         exponents.append(where(counts, power, NO_EXPONENT))
-    top = align_chop.emit_top(unit, reduce(Lanes.at_least, exponents), c)
+    top = align_chop.emit_top(unit, reduce(Lanes.at_least, exponents), block.accumulator())
+    (top,) = block.next_pass(top)
+
+    for ks in groups:
+        group_sum = block.accumulator().like(0)  # of e2m1 products, so exact in float32
+        for a, b in map(block.factors, ks):
+            group_sum = a.fma(b, group_sum)
+        sums.append(group_sum)
+    top, *sums = block.next_pass(top, *sums)
+
     up = power_of_two(unit.alignment_bits - top, F64)
-    total = reduce(add, ((value * up).trunc() for value in sums), up.like(0))
-    return align_chop.emit_result(unit, total, top, c, False)
+    scales = (align_chop.emit_scales(unit, block, index)[0] for index in range(len(groups)))
+    terms = ((x.to(F64) * scale * up).trunc() for x, scale in zip(sums, scales, strict=True))
+    total = reduce(add, terms, up.like(0))
+    return align_chop.emit_result(unit, total, top, block.accumulator(), False)
 
 
 def _block_error(unit: Unit) -> float:
