@@ -11,7 +11,7 @@ import numpy as np
 from gemmlab.activations import activate
 from gemmlab.analysis import hypotheses
 from gemmlab.analysis.computation import Computation
-from gemmlab.analysis.envelope import Envelope, Place
+from gemmlab.analysis.envelope import Envelope, Place, moved_toward
 from gemmlab.analysis.hypotheses import Hypothesis, Scene
 from gemmlab.analysis.misreadings import misreadings
 from gemmlab.analysis.residual import locate
@@ -41,10 +41,13 @@ def find_cause(
     misread: dict[str, list[Hypothesis]] = defaultdict(list)
     for cause, problem in misreadings(computation, envelope.problem, envelope.devices[0]):
         misread[cause].append(scene.as_computed(cause, problem.window(*place)))
+    factors = list(hypotheses.of_a_factor(scene))
+    # Among a quantiser's ties, many causes fit a small error. The plainest then comes first.
     everywhere, somewhere = _best_fits(scene, chain(
+        factors[:1] if scene.doubt.any() else (),
         hypotheses.of_the_epilogue(scene), hypotheses.of_the_precision(scene), *misread.values(),
         hypotheses.of_a_slice_of_k(scene), hypotheses.of_a_second_rounding(scene),
-        hypotheses.of_a_factor(scene),
+        factors, hypotheses.of_the_quantiser(scene, computation),
     ))  # fmt: skip
     if not is_gross and wrong.sum() < _FEW:  # so many near misses fit too much by accident
         everywhere = ""
@@ -76,9 +79,10 @@ def _rich_place(wrong: np.ndarray) -> Place:
 def _best_fits(scene: Scene, candidates: Iterable[Hypothesis]) -> tuple[str, str]:
     """The cause that best fits the whole window, and the one that best fits its wrong outputs."""
     best = {True: ("", math.inf), False: ("", math.inf)}
-    for cause, exact, envelope, store, scale in candidates:
+    for cause, exact, envelope, store, scale, doubt in candidates:
+        nearest = moved_toward(scene.seen, exact, scene.doubt if doubt is None else doubt)
         scale = np.fmax(np.fmax(scene.scale, scale), np.abs(exact))
-        holds = envelope.holds(scene.seen, exact, scale, store)
+        holds = envelope.holds(scene.seen, nearest, scale, store)
         if holds[scene.wrong].mean() < _FITS:
             continue
         values = activate(exact, envelope.problem.epilogue.activation)

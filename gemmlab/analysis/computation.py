@@ -89,7 +89,7 @@ class Computation:
 
         kind, valid = name, _KEYWORDS[name]
         if recipe is not None:
-            recipe = choose("recipe", recipe, (*RECIPES, *INTEGER_BITS))
+            recipe = _read_recipe(recipe)
             kind = "dequant_matmul" if recipe in INTEGER_BITS else "scaled_mm"
             if name not in ("matmul", "linear", kind):
                 raise InputError(
@@ -230,6 +230,14 @@ class Computation:
 def _taken(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     """Remove the entries that have these keys, and return them."""
     return {key: options.pop(key) for key in keys if key in options}
+
+
+def _read_recipe(name: object) -> str:
+    try:
+        return choose("recipe", name, (*RECIPES, *INTEGER_BITS))
+    except InputError as error:
+        other = "For any other, such as w8a8, pass operands from gl.quantize"
+        raise InputError(f"{error}. {other}") from None
 
 
 def _operator(op: str | Callable[..., Any]) -> str:

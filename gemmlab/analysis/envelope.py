@@ -89,7 +89,7 @@ class Envelope:
         chips = [
             replace(device, has_library=False) for device in (*devices, registry.device("ieee"))
         ]
-        doubt = _doubt(problem, *near_ties) if near_ties else None
+        doubt = doubt_from_ties(problem, *near_ties) if near_ties else None
         return cls(problem, chips, allowed, exact, scale, slack=slack, doubt=doubt)
 
     @property
@@ -115,10 +115,7 @@ class Envelope:
         rng, (matrices, *sides) = np.random.default_rng(0), seen.shape
         picked = (rng.permutation(n)[:m] for n, m in zip(sides, self.sample_shape, strict=True))
         envelope = self.widened(Place(int(rng.integers(matrices)), *picked))
-        exact = self.exact
-        if self.doubt is not None:
-            exact = np.fmin(np.fmax(seen, exact - self.doubt), exact + self.doubt)
-            exact = np.where(np.isfinite(self.exact + self.doubt), exact, self.exact)
+        exact = self.exact if self.doubt is None else moved_toward(seen, self.exact, self.doubt)
         wrong = ~envelope.holds(seen, exact, self.scale)
         for _ in range(3 if math.prod(self.sample_shape) < seen.size else 0):
             if not wrong.any():
@@ -196,11 +193,12 @@ class Envelope:
         variants = [window, replace(window, schedule=None)] if window.schedule else [window]
         if isinstance(window, Scaled) and self.allowed.fast_accumulation:
             variants.append(replace(window, fast_accumulation=True, schedule=None))
-        if isinstance(window, Dequantising) and window.order is None:
-            variants = [
-                replace(window, order="before"),
-                replace(window, order="after", schedule=None),
-            ]
+        if isinstance(window, Dequantising):
+            before = replace(window, order="before")
+            if window.order is None:
+                variants = [before, replace(window, order="after", schedule=None)]
+            if window.order != "after" and window.epilogue.alpha != 1:
+                variants.append(before.with_alpha_in_scales())  # rounded with the global scale
         if self.allowed.partials_in_16_bits and window.a.format == window.output == FLOAT16:
             variants.append(replace(window, accumulator=FLOAT16, schedule=None))
         yield from ((variant, device) for variant in variants for device in self.devices)
@@ -226,13 +224,19 @@ def exact_and_scale(problem: Problem) -> Arrays:
 
 
 @np.errstate(all="ignore")
-def _doubt(problem: Problem, up: Problem, down: Problem) -> np.ndarray:
+def doubt_from_ties(problem: Problem, up: Problem, down: Problem) -> np.ndarray:
     """The most that the codes which differ between `up` and `down` can move each output."""
     left, right, alpha, _ = problem.terms()
     steps = replace(problem, left=up.left - down.left, right=up.right - down.right).terms()
     pairs = (steps.left, right), (left, steps.right), (steps.left, steps.right)
     moved = sum(np.matmul(np.abs(x), np.abs(y), dtype=np.float64) for x, y in pairs)
     return np.reshape(abs(alpha) * moved, problem.matrices)
+
+
+def moved_toward(seen: np.ndarray, exact: np.ndarray, doubt: np.ndarray | float) -> np.ndarray:
+    """The values within `doubt` of `exact` that lie nearest to `seen`."""
+    moved = np.fmin(np.fmax(seen, exact - doubt), exact + doubt)
+    return np.where(np.isfinite(exact + doubt), moved, exact)
 
 
 def worst_place(badness: np.ndarray, shape: tuple[int, int]) -> Place:

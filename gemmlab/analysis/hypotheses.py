@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmlab.activations import ACTIVATIONS
-from gemmlab.analysis.envelope import Envelope, Place, exact_and_scale
+from gemmlab.analysis.computation import Computation
+from gemmlab.analysis.envelope import Envelope, Place, doubt_from_ties, exact_and_scale
 from gemmlab.devices import registry
 from gemmlab.formats.records import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
 from gemmlab.formats.rounding import round_array, spacing_at
@@ -17,6 +18,7 @@ from gemmlab.program.problem import Gemm, Problem
 from gemmlab.program.quantised import Scaled
 
 _FITTED_TO = 24  # wrong outputs, that a slice of K is chosen by
+_TARGETS = (224, 240, 448)  # that FP8 quantisers map the largest magnitude to
 _TF32_CONVERSIONS = {
     "nearest_even": "rounded to nearest",
     "toward_zero": "truncated",
@@ -28,6 +30,7 @@ class Hypothesis(NamedTuple):
     """A kernel that is correct within `envelope`, but for `exact` in place of the exact result.
 
     `store` replaces the last rounding. `scale` is the |A||B| of what it sums, if that is larger.
+    `doubt` replaces the envelope's.
     """
 
     cause: str
@@ -35,6 +38,7 @@ class Hypothesis(NamedTuple):
     envelope: Envelope
     store: Callable[[np.ndarray], np.ndarray] | None = None
     scale: np.ndarray | float = 0.0
+    doubt: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Scene:
         return self.envelope.scale[self.place.outputs]
 
     @cached_property
+    def doubt(self) -> np.ndarray:
+        doubt = self.envelope.doubt
+        return np.zeros(self.seen.shape) if doubt is None else doubt[self.place.outputs]
+
+    @cached_property
     def addend(self) -> np.ndarray:
         terms = self.problem.terms().addends
         return sum((weight * addend for weight, addend in terms), np.zeros(self.seen.shape))
@@ -66,7 +75,8 @@ class Scene:
     @cached_property
     def leeway(self) -> np.ndarray:
         """About how far a correct output strays, its last rounding included."""
-        return self.envelope.share * self.scale + spacing_at(self.seen, self.problem.output)
+        rounding = spacing_at(self.seen, self.problem.output)
+        return self.envelope.share * self.scale + self.doubt + rounding
 
     @cached_property
     def usable(self) -> np.ndarray:
@@ -77,12 +87,14 @@ class Scene:
     def suppose(self, cause: str, exact: np.ndarray) -> Hypothesis:
         return Hypothesis(cause, exact, self.envelope)
 
-    def suppose_fitted(self, cause: str, exact: np.ndarray) -> Hypothesis:
-        """A multiple that was fitted to rounded outputs is itself a little off."""
+    def suppose_fitted(
+        self, cause: str, exact: np.ndarray, factor: np.ndarray | float
+    ) -> Hypothesis:
+        """A factor that was fitted to rounded outputs is itself a little off."""
         off = self.problem.output.unit_roundoff / 2 * np.abs(exact)
-        return Hypothesis(
-            cause, exact, self.envelope, scale=self.scale + off / (self.envelope.share or 1)
-        )
+        scale = self.scale + off / (self.envelope.share or 1)
+        doubt = np.fmax(np.abs(factor), 1) * self.doubt
+        return Hypothesis(cause, exact, self.envelope, scale=scale, doubt=doubt)
 
     def as_computed(self, cause: str, window: Problem) -> Hypothesis:
         found = exact_and_scale(window)
@@ -90,7 +102,9 @@ class Scene:
 
     def best_multiple(self, term: np.ndarray) -> float:
         """The multiple of `term` that comes nearest to the error."""
-        x, error = ((y / self.leeway)[self.usable] for y in (term, self.seen - self.exact))
+        # Among a quantiser's ties the wrong outputs are the unlucky ones, and would bias the fit.
+        fitted = np.isfinite(self.seen - self.exact) if self.doubt.any() else self.usable
+        x, error = ((y / self.leeway)[fitted] for y in (term, self.seen - self.exact))
         return float((x * error).sum() / (x * x).sum())
 
 
@@ -121,8 +135,27 @@ def of_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
     alpha = np.asarray(problem.terms().alpha)
     if isinstance(problem, Scaled) and problem.scaling.outer[0].ndim:
         alpha = np.multiply(*problem.scaling.outer, dtype=np.float64)
-    if output.bits == 16 and (not np.isin(alpha, (0, 1)).all() or problem.epilogue.addends):
+    is_scaled = not np.isin(alpha, (0, 1)).all()
+    if output.bits == 16 and (is_scaled or problem.epilogue.addends):
         yield from _rounded_before_the_epilogue(scene, alpha)
+    if output.bits == 16 and problem.epilogue.activation:
+        cause = f"the sum is rounded to {output.name} before the activation{_to_unfuse(problem)}"
+        yield _stored(scene, scene.suppose(cause, scene.exact))
+
+
+def _to_unfuse(problem: Problem) -> str:
+    return ". To allow it, pass fused=False" if isinstance(problem, Gemm) else ""
+
+
+def _stored(scene: Scene, hypothesis: Hypothesis) -> Hypothesis:
+    """With a rounding to the output type before the activation. Near a tie it goes either way."""
+    share, scale = scene.envelope.share, np.fmax(scene.scale, hypothesis.scale)
+    low, stored, high = (
+        round_array(hypothesis.exact + way * share * scale, scene.problem.output).astype(np.float64)
+        for way in (-1, 0, 1)
+    )
+    scale = scale + np.nan_to_num(high - low, posinf=0) / share
+    return hypothesis._replace(exact=stored, scale=scale)
 
 
 def _rounded_before_the_epilogue(scene: Scene, alpha: np.ndarray) -> Iterator[Hypothesis]:
@@ -136,12 +169,14 @@ def _rounded_before_the_epilogue(scene: Scene, alpha: np.ndarray) -> Iterator[Hy
         np.isinf(scene.seen), np.where(total < 0, low, high), round_array(total, output)
     )
     scale = scene.scale + np.nan_to_num(abs(alpha) * (high - low), posinf=0) / share
-    cause = f"the sum is rounded to {output.name} before the epilogue"
-    cause += ". To allow it, pass fused=False" if isinstance(scene.problem, Gemm) else ""
+    cause = f"the sum is rounded to {output.name} before the epilogue{_to_unfuse(scene.problem)}"
     if np.isinf(stored[scene.wrong]).any():
         cause = f"the sum overflows {output.name} before its scale is applied"
     for scaled in (alpha * stored, round_array(alpha * stored, output)):
-        yield Hypothesis(cause, scaled + scene.addend, scene.envelope, scale=scale)
+        hypothesis = Hypothesis(cause, scaled + scene.addend, scene.envelope, scale=scale)
+        yield hypothesis
+        if scene.problem.epilogue.activation:
+            yield _stored(scene, hypothesis)
 
 
 def of_the_precision(scene: Scene) -> Iterator[Hypothesis]:
@@ -170,6 +205,25 @@ def of_the_precision(scene: Scene) -> Iterator[Hypothesis]:
             yield hypothesis._replace(
                 cause=f"every value is a {fmt.name}, and {cause}", store=store
             )
+
+
+def of_the_quantiser(scene: Scene, computation: Computation) -> Iterator[Hypothesis]:
+    """Another target for the largest magnitude. The other vendor's e4m3 comes to the same."""
+    if scene.envelope.doubt is None:  # gemmlab chose no float32 scales
+        return
+    device, fmt = scene.envelope.devices[0], scene.problem.a.format
+    meant = computation.options.get("target", fmt.max_value)
+    for target in (x for x in _TARGETS if x != meant and x <= fmt.max_value):
+        cause = (
+            f"the quantiser maps the largest magnitude to {target}, not {meant:g}, in {fmt.name}, "
+            f"or uses the other vendor's format. If that is meant, pass target={target}"
+        )
+        other = computation.varied(target=target)
+        window, *ties = (
+            problem.window(*scene.place)
+            for problem in (other.problem(device), *other.near_ties(device))
+        )
+        yield scene.as_computed(cause, window)._replace(doubt=doubt_from_ties(window, *ties)[0])
 
 
 def of_a_slice_of_k(scene: Scene) -> Iterator[Hypothesis]:
@@ -210,8 +264,13 @@ def of_a_slice_of_k(scene: Scene) -> Iterator[Hypothesis]:
             multiple, f"counted {1 + multiple:.3g} times, as with a wrong block scale"
         )
         part = alpha * np.matmul(left[:, ks], right[ks], dtype=np.float64)
-        suppose = scene.suppose if abs(multiple) == 1 else scene.suppose_fitted
-        yield suppose(f"{where} {fate}", scene.exact + multiple * part)
+        cause, exact = f"{where} {fate}", scene.exact + multiple * part
+        is_fitted = abs(multiple) != 1
+        yield (
+            scene.suppose_fitted(cause, exact, 1 + multiple)
+            if is_fitted
+            else scene.suppose(cause, exact)
+        )
 
 
 def of_a_second_rounding(scene: Scene) -> Iterator[Hypothesis]:
@@ -233,11 +292,12 @@ def of_a_factor(scene: Scene) -> Iterator[Hypothesis]:
     for term in (scene.exact, product):
         factor = 1 + scene.best_multiple(term)
         cause = f"the output is about {factor:.4g} times the right one: check the scales"
-        yield scene.suppose_fitted(cause, scene.exact + (factor - 1) * term)
+        yield scene.suppose_fitted(cause, scene.exact + (factor - 1) * term, factor)
     weighted = np.where(scene.usable, product / scene.leeway**2, 0)
     error = np.where(scene.usable, scene.seen - scene.exact, 0)
     for axis, line in ((1, "row"), (0, "column")):
         if np.median(scene.usable.sum(axis)[scene.usable.any(axis)]) > 7:
             along, energy = ((weighted * x).sum(axis, keepdims=True) for x in (error, product))
             cause = f"each wrong {line} is a multiple of the right one: check the {line}s' scales"
-            yield scene.suppose_fitted(cause, scene.exact + np.nan_to_num(along / energy) * product)
+            excess = np.nan_to_num(along / energy)
+            yield scene.suppose_fitted(cause, scene.exact + excess * product, 1 + excess)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmlab.errors import unknown_name
+from gemmlab.errors import InputError, unknown_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +138,9 @@ def get_format(name: object) -> Format:
         text = str(name)
     key = text.strip().lower().removeprefix("torch.").replace("-", "_")
     key = _ALIASES.get(key, key)
+    if key in ("fp8", "float8"):
+        names = ", ".join(name for name in FORMATS if name.startswith(("float8_e4", "float8_e5")))
+        raise InputError(f"unknown format {text!r}: there are several. Choose from {names}")
     if key not in FORMATS:
         raise unknown_name("format", text, FORMATS, _ALIASES)
     return FORMATS[key]

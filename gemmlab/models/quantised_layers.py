@@ -94,7 +94,8 @@ class QuantisedLayers:
         def dequantised(recipe: LayerRecipe, w: Tensor) -> Tensor:
             return self._quantise(recipe, w).dequantize(w.dtype).to(w.device)
 
-        return self._once(layer, table, dequantised)
+        with prefixed(f"the layer {layer.weight.place.name!r}"):
+            return self._once(layer, table, dequantised)
 
     def _quantise(self, recipe: LayerRecipe, w: Tensor) -> Quantized:
         if recipe.kind.weight is None:
@@ -108,6 +109,5 @@ class QuantisedLayers:
         kept = self._kept.setdefault(layer.weight.parameter.untyped_storage(), {})
         key = make.__name__, layer.recipe, w.storage_offset(), w.shape, w.stride(), w.dtype
         if key not in kept or kept[key][0] != digest:
-            with prefixed(f"the layer {layer.weight.place.name}"):
-                kept[key] = digest, make(layer.recipe, w)
+            kept[key] = digest, make(layer.recipe, w)
         return kept[key][1]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import gemmlab as gl
 from gemmlab.testing import assert_accurate, assert_same_bits
@@ -166,6 +167,8 @@ def test_a_mistake_in_the_call_is_no_assertion_error():
         assert_accurate(WIDE.T, A, B, device="h100")
     with pytest.raises(gl.InputError, match="unknown matmul option 'atol'"):
         assert_accurate(WIDE, A, B, device="h100", atol=1)
+    with pytest.raises(gl.InputError, match=r"w8a8, pass operands from gl\.quantize"):
+        assert_accurate(WIDE, A, B, device="h100", recipe="w8a8")
 
 
 def test_diagnose_tells_a_correct_kernel_from_a_broken_one_and_maps_the_errors():
@@ -264,11 +267,7 @@ def test_codes_that_the_chip_would_clip_are_judged_as_they_were_given():
 
 
 def test_a_quantiser_may_break_its_ties_either_way():
-    def quantised(x):
-        amax = x.float().abs().amax(1, keepdim=True)
-        return (x * (448 / amax)).to(torch.float8_e4m3fn).double() * (amax / 448)
-
-    a, w = quantised(A), quantised(B.T)
+    a, w = row_quantised(A), row_quantised(B.T)
     assert ((a - gl.quantize(A, "e4m3", granularity="row").dequantize()).abs() > 1e-3).any()
     out = (a @ w.T).float()
     assert_accurate(out, A, B, device="b200", recipe="row")
@@ -310,3 +309,55 @@ def test_faults_of_int8_and_of_row_scales_are_named():
 def test_a_forgotten_batch_stride_is_named():
     a, b = A.reshape(2, 32, 512), torch.stack([B, B.flip(0)])
     assert "first matrix of b serves for all" in failure(a.float() @ B.float(), a, b)
+
+
+@pytest.mark.parametrize("order", [None, "before"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_global_scale_may_be_rounded_into_the_weights(order, dtype):
+    x, weight = A.to(dtype), gl.quantize(B.T.float() / 50, "nvfp4")
+    out = x.float() @ weight.dequantize("float64").to(dtype).float().T
+    assert_accurate(out.to(dtype), x, weight, device="h100", order=order)
+    failure((out * 1.05).to(dtype), x, weight, order=order)
+
+
+def row_quantised(x, dtype=torch.float8_e4m3fn, target=448):
+    amax = x.float().abs().amax(1, keepdim=True)
+    return (x * (target / amax)).to(dtype).double() * (amax / target)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("factor", [1.018, 240 / 224, 0.5, 4])
+@pytest.mark.parametrize("chip", ["h100", "b200"])
+def test_a_wrong_factor_is_named_beside_a_quantisers_ties(factor, dtype, chip):
+    out = (factor * row_quantised(A) @ row_quantised(B.T).T).to(dtype)
+    named = re.search(r"about (\S+) times", failure(out, device=chip, recipe="row"))
+    assert float(named[1]) == pytest.approx(factor, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("chip", "fmt", "largest", "advice"),
+    [("mi300", torch.float8_e4m3fn, 448, 224), ("h100", torch.float8_e4m3fnuz, 240, 240)],
+)
+def test_the_other_vendors_quantiser_is_named(chip, fmt, largest, advice, dtype):
+    out = (row_quantised(A, fmt, largest) @ row_quantised(B.T, fmt, largest).T).to(dtype)
+    assert f"pass target={advice}" in failure(out, device=chip, recipe="row")
+    assert_accurate(out, A, B, device=chip, recipe="row", target=advice)
+
+
+@pytest.mark.parametrize("bias", [None, BIAS])
+@pytest.mark.parametrize(("name", "apply"), [("gelu_erf", F.gelu), ("silu", F.silu)])
+def test_an_activation_of_the_stored_product_is_named(name, apply, bias):
+    options = {"op": "linear", "bias": bias, "activation": name}
+    for product in (WIDE / 16, (WIDE / 16).bfloat16()):  # the bias is fused, or not
+        out = apply((product + (0 if bias is None else bias)).bfloat16())
+        assert "fused=False" in failure(out, A / 16, B.T, **options)
+        assert_accurate(out, A / 16, B.T, device="h100", fused=False, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_operands_rounded_scales_are_named(dtype):
+    a, b = (x.mul(30).to(torch.int8) for x in (A, B))
+    rows, columns = (x.abs() / 1000 + 1e-3 for x in randn((64, 1), (1, 96)))
+    out = ((a.int() @ b.int()) * rows.bfloat16().float() * columns).to(dtype)
+    assert "of a are rounded to bfloat16" in failure(out, a, b, scale_a=rows, scale_b=columns)

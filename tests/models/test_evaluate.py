@@ -88,7 +88,10 @@ def test_each_device_and_recipe_has_a_row_and_noise_is_not_a_finding(model):
 
 
 def test_a_recipe_that_a_layer_cannot_take_loses_no_other_row(model):
-    with pytest.warns(RuntimeWarning, match="q_proj: group_size=48 does not divide the 64"):
+    with pytest.warns(
+        RuntimeWarning,
+        match="q_proj', under [^ ]* recipe [^ ]* group_size=48 does not divide the 64",
+    ):
         answer = gl.evaluate(
             model, IDS, devices="h100", recipes=["none", "int4:group_size=48"], noise_runs=0
         )
