@@ -55,7 +55,7 @@ def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False)
     overflowed = 0
     largest = np.float64(target.max_value)  # which the source's own type may not hold
     top = max(-float(source.min()), float(source.max())) if source.size else 0.0
-    if 0 < top < 2.0**target.min_exponent and (stored != source).any():
+    if target.bits <= 8 and 0 < top < 2.0**target.min_exponent and (stored != source).any():
         warn(
             f"every value of {name} underflows {target.name}, whose least normal number is "
             f"{2.0**target.min_exponent:g}: scale them first. Errors are measured after this cast"
