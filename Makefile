@@ -8,6 +8,8 @@ TORCH_INDEX ?=
 TRITON ?= triton==3.6.0
 
 BIN := $(VENV)/bin
+# What installs all but torch.
+INSTALLER := $(BIN)/python -m pip
 READY := $(VENV)/.ready
 EXTRAS := cluster lab models lint test
 
@@ -16,7 +18,7 @@ quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$(value $(2))),--$(1)=$(call quote,$(value $(2))))
 OPTIONS := DEVICE PRESET STUDY TENSORS OPERANDS CHECKPOINT LAYER LIVE ENGINE PARAMS CAPTURES \
 	RECORDING JOBS SCHEDULER FRESH FROM OUT
-SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX TRITON
+SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX TRITON INSTALLER
 # Exporting them would expand any $(...) in them.
 unexport $(OPTIONS)
 MAKEOVERRIDES :=
@@ -49,13 +51,13 @@ define install
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(BIN)/python -c 'import torch' 2>/dev/null || \
 		$(BIN)/python -m pip install $(call quote,$(TORCH)) $(if $(TORCH_INDEX),--index-url $(call quote,$(TORCH_INDEX)))
-	$(BIN)/python -m pip install --editable '$(1)'
+	$(INSTALLER) install --editable '$(1)'
 	touch $(READY)-report $@
 endef
 
 # torch's builds for CUDA and ROCm bring their own Triton. pip skips a system that has no wheel.
 define install_triton
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install \
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALLER) install \
 		$(call quote,$(TRITON); sys_platform == "linux" and platform_machine in "x86_64 aarch64")
 	touch $(READY)-gpu
 endef

@@ -48,8 +48,8 @@ def test_yaml_examples_are_read(text, tmp_path):
 @pytest.fixture
 def checkout(project):
     """The files that the examples name. Its notebooks are empty; other tests run the real ones."""
-    if not (ROOT / ".venv" / ".ready").exists():
-        pytest.skip("needs the environment that `make setup` creates")
+    if not (ROOT / ".venv" / ".ready-test").exists():
+        pytest.skip("needs the environment that `make test` creates")
     shutil.copy(ROOT / "Makefile", project)
     (project / ".venv").symlink_to(ROOT / ".venv")
     for name in ("tensors", "int4_weights"):
@@ -75,7 +75,7 @@ def test_shell_examples_run(script, checkout, request):
         request.getfixturevalue("distilgpt2")
         (checkout / "outputs/layer.safetensors").unlink()
     # `make test` is this run, `make lab` never ends, and test_package.py installs the package.
-    script = re.sub(r"^make (?=test|lab)", "make --dry-run ", script, flags=re.M)
+    script = re.sub(r"^make (?=setup|test|lab)", "make --dry-run ", script, flags=re.M)
     script = re.sub(r"^pip install.*", "", script, flags=re.M)
     prelude = 'make() { command make -o pyproject.toml "$@"; }\n'
     env = os.environ | {"PATH": f"{ROOT / '.venv/bin'}{os.pathsep}{os.environ['PATH']}"}
