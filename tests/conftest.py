@@ -63,4 +63,4 @@ def no_rendering(monkeypatch):
     """Figures are built, and saved as one blank page. Rendering is most of a small study's time."""
     page = io.BytesIO()
     Figure(figsize=(6, 1)).savefig(page, format="pdf")
-    monkeypatch.setattr(Figure, "savefig", lambda _, file, **__: file.write(page.getvalue()))
+    monkeypatch.setattr("gemmlab.notebook.outputs.render", lambda *_, **__: page.getvalue())

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import TYPE_CHECKING
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -59,14 +60,17 @@ def other_devices(job: "Job", chapters: list[Chapter]) -> Iterator[str]:
             )
 
 
-def _fixed_names(source: str) -> Iterator[str]:
+@cache  # a report on many devices asks of the same cells again
+def _fixed_names(source: str) -> tuple[str, ...]:
     """The names that a cell's top level sets to a value that depends on no other variable."""
     try:
         statements = ast.parse(TransformerManager().transform_cell(source)).body
     except SyntaxError:  # running the cell will report it
-        return
+        return ()
+    fixed: list[str] = []
     for statement in statements:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
             if all(name.id in _NOT_VARIABLES for name in names if isinstance(name.ctx, ast.Load)):
-                yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
+                fixed += [name.id for name in names if isinstance(name.ctx, ast.Store)]
+    return tuple(fixed)

@@ -178,7 +178,7 @@ def test_nothing_is_guessed(tmp_path, arrays, operands, message):
 
 @pytest.mark.network
 def test_a_distilgpt2_layer_goes_from_the_hub_to_a_report(
-    distilgpt2, tmp_path, capsys, in_process, small_cases
+    distilgpt2, tmp_path, capsys, in_process, small_cases, no_rendering
 ):
     import transformers
 

@@ -95,7 +95,8 @@ gl.notebook.data(pandas.DataFrame(helper.load(checkpoint, layer).dequantize()), 
         f"--tensors={project}/layer.npz",
         f"--checkpoint={model}",
     ]
-    given += ["--layer=up", "--preset=quick"]
+    (project / "small.yaml").write_text("{formats: fp16, splits: [1, 2], seeds: 0}")
+    given += ["--layer=up", f"--params={project}/small.yaml"]
     for place, more in [("here", []), ("there", [scheduler])]:
         assert main(arguments(project, *given, f"--out={project}/{place}", *more)) == 0
     here, there = (project / place / "own" for place in ("here", "there"))

@@ -26,7 +26,7 @@ from support import ROOT
     ],
 )
 def test_a_whole_live_report_raises_no_false_alarm(
-    name, fp8, small_cases, in_process, monkeypatch, tmp_path, capsys
+    name, fp8, small_cases, in_process, no_rendering, monkeypatch, tmp_path, capsys
 ):
     gpu = install(monkeypatch, name)
     # Drawing is most of a small report's time.
