@@ -6,10 +6,9 @@ VENV_FLAGS ?=
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 TRITON ?= triton==3.6.0
+INSTALLER ?= $(BIN)/python -m pip
 
 BIN := $(VENV)/bin
-# What installs all but torch.
-INSTALLER := $(BIN)/python -m pip
 READY := $(VENV)/.ready
 EXTRAS := cluster lab models lint test
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numba
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -120,6 +121,7 @@ def test_an_element_does_not_depend_on_its_neighbours_or_its_tile(device):
 def test_results_do_not_depend_on_the_thread_count():
     rng = np.random.default_rng(5)
     a, b = draw(rng, (300, 700), "fp16", "normal"), draw(rng, (700, 300), "fp16", "normal")
+    torch_threads = torch.get_num_threads()  # which starting numba's pool may change
     many, threads = gl.mma(a, b, device="h100", dtype="fp16"), numba.get_num_threads()
     reference = many.reference
     numba.set_num_threads(1)
@@ -129,6 +131,7 @@ def test_results_do_not_depend_on_the_thread_count():
         assert_same_bits(one.reference, reference)
     finally:
         numba.set_num_threads(threads)
+        torch.set_num_threads(torch_threads)
 
 
 def test_kernels_compiled_for_a_processor_without_vector_extensions_equal_their_twins(tmp_path):

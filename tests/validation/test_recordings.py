@@ -54,20 +54,21 @@ def one_bit_off(case):
 
 def test_recording_needs_only_torch_and_numpy(tmp_path):
     others = ["numba", "llvmlite", "pandas", "pydantic", "yaml", "safetensors", "matplotlib"]
-    code = (
-        f"import sys; sys.modules.update(dict.fromkeys({others}))\n"
-        "from gemmlab.cli import main\n"
-        f"sys.exit(main(['record', '--live=cpu', '--out', {str(tmp_path / 'cpu.npz')!r}]))"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    # torch's bits depend on its process's threads, so the recording's own process compares them.
+    code = f"""import sys, torch
+sys.modules.update(dict.fromkeys({others}))
+from gemmlab.cli import main
+from gemmlab.validation.recording import read_recording
+assert main(["record", "--live=cpu", "--out=cpu.npz"]) == 0
+cases = dict(((case.format, case.name), case) for case in read_recording("cpu.npz").cases)
+a, b, c, output = cases["float32", "alpha and beta"].tensors.values()
+assert torch.equal(output, torch.addmm(c, a, b, alpha=0.3, beta=-1.7))"""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     recording = read_recording(tmp_path / "cpu.npz")
     assert recording.machine["versions"]["torch"] == torch.__version__
     assert recording.machine["title"] == gl.live_device("cpu").title
-    for case in recording.cases:
-        if (case.format, case.name) == ("float32", "alpha and beta"):
-            a, b, c, output = case.tensors.values()
-            assert torch.equal(output, torch.addmm(c, a, b, alpha=0.3, beta=-1.7))
     assert {"random", "wide", "ties", "subnormal", "special", "long split", "scale_result"} <= {
         case.name for case in recording.cases
     }
