@@ -42,7 +42,8 @@ def test_a_read_only_install_of_the_wheel_makes_a_report_and_caches_its_kernels(
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    run(site / "bin/gemmlab", "report", "--device=a100", "--preset=quick", "--study=tf32")
+    flags = ["--device=a100", "--preset=quick", "--study=tf32"]
+    run(site / "bin/gemmlab", "report", *flags, "--jobs=1")  # two would both compile the driver
     assert "What does turning TF32 on cost?" in pdf_text(tmp_path / "outputs/a100")[1]
     assert run(sys.executable, "-c", CACHED).startswith(str(site))
     run(site / "bin/gemmlab", "init", "mine")
