@@ -6,9 +6,10 @@ VENV_FLAGS ?=
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 TRITON ?= triton==3.6.0
-INSTALLER ?= $(BIN)/python -m pip
 
 BIN := $(VENV)/bin
+# It installs all but torch. Only .ci/run replaces it.
+INSTALLER := $(BIN)/python -m pip
 READY := $(VENV)/.ready
 EXTRAS := cluster lab models lint test
 
@@ -17,7 +18,7 @@ quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$(value $(2))),--$(1)=$(call quote,$(value $(2))))
 OPTIONS := DEVICE PRESET STUDY TENSORS OPERANDS CHECKPOINT LAYER LIVE ENGINE PARAMS CAPTURES \
 	RECORDING JOBS SCHEDULER FRESH FROM OUT
-SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX TRITON INSTALLER
+SETTINGS := PYTHON VENV VENV_FLAGS TORCH TORCH_INDEX TRITON
 # Exporting them would expand any $(...) in them.
 unexport $(OPTIONS)
 MAKEOVERRIDES :=

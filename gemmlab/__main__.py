@@ -7,6 +7,7 @@ from gemmlab.cli import main
 
 
 def run() -> int:
+    """Run the command in `sys.argv`, and return its exit status."""
     # Python's collector would spend seconds on torch's objects, as they load and again at exit.
     gc.set_threshold(50_000)
     status = main()

@@ -74,7 +74,8 @@ def test_shell_examples_run(script, checkout, request):
     if "distilgpt2" in script:
         request.getfixturevalue("distilgpt2")
         (checkout / "outputs/layer.safetensors").unlink()
-    # `make test` is this run, `make lab` never ends, and test_package.py installs the package.
+    # `make test` is this run, `make lab` never ends, and `make setup` needs the network.
+    # test_package.py installs the package.
     script = re.sub(r"^make (?=setup|test|lab)", "make --dry-run ", script, flags=re.M)
     script = re.sub(r"^pip install.*", "", script, flags=re.M)
     prelude = 'make() { command make -o pyproject.toml "$@"; }\n'

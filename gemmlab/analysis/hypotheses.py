@@ -18,7 +18,7 @@ from gemmlab.program.problem import Gemm, Problem
 from gemmlab.program.quantised import Scaled
 
 _FITTED_TO = 24  # wrong outputs, that a slice of K is chosen by
-_TARGETS = (224, 240, 448)  # that FP8 quantisers map the largest magnitude to
+_FP8_TARGETS = (224, 240, 448)  # that FP8 quantisers map the largest magnitude to
 _TF32_CONVERSIONS = {
     "nearest_even": "rounded to nearest",
     "toward_zero": "truncated",
@@ -30,7 +30,7 @@ class Hypothesis(NamedTuple):
     """A kernel that is correct within `envelope`, but for `exact` in place of the exact result.
 
     `store` replaces the last rounding. `scale` is the |A||B| of what it sums, if that is larger.
-    `doubt` replaces the envelope's.
+    `doubt`, if given, replaces the scene's.
     """
 
     cause: str
@@ -64,6 +64,7 @@ class Scene:
 
     @cached_property
     def doubt(self) -> np.ndarray:
+        """How far a quantiser's ties can move each output, in the shape and units of `seen`."""
         doubt = self.envelope.doubt
         return np.zeros(self.seen.shape) if doubt is None else doubt[self.place.outputs]
 
@@ -139,21 +140,30 @@ def of_the_epilogue(scene: Scene) -> Iterator[Hypothesis]:
     if output.bits == 16 and (is_scaled or problem.epilogue.addends):
         yield from _rounded_before_the_epilogue(scene, alpha)
     if output.bits == 16 and problem.epilogue.activation:
-        cause = f"the sum is rounded to {output.name} before the activation{_to_unfuse(problem)}"
-        yield _stored(scene, scene.suppose(cause, scene.exact))
+        cause = _early_rounding_cause(problem, "activation")
+        yield _rounded_before_the_activation(scene, scene.suppose(cause, scene.exact))
 
 
-def _to_unfuse(problem: Problem) -> str:
-    return ". To allow it, pass fused=False" if isinstance(problem, Gemm) else ""
+def _early_rounding_cause(problem: Problem, step: str) -> str:
+    """The sentence for a sum that is rounded to the output type before this step."""
+    advice = ". To allow it, pass fused=False" if isinstance(problem, Gemm) else ""
+    return f"the sum is rounded to {problem.output.name} before the {step}{advice}"
 
 
-def _stored(scene: Scene, hypothesis: Hypothesis) -> Hypothesis:
-    """With a rounding to the output type before the activation. Near a tie it goes either way."""
-    share, scale = scene.envelope.share, np.fmax(scene.scale, hypothesis.scale)
-    low, stored, high = (
-        round_array(hypothesis.exact + way * share * scale, scene.problem.output).astype(np.float64)
-        for way in (-1, 0, 1)
-    )
+def _rounded_ends(
+    values: np.ndarray, stray: np.ndarray, fmt: Format
+) -> tuple[np.ndarray, np.ndarray]:
+    """`values` less and plus `stray`, each rounded to `fmt`. The two differ near a tie."""
+    low, high = (round_array(x, fmt).astype(np.float64) for x in (values - stray, values + stray))
+    return low, high
+
+
+def _rounded_before_the_activation(scene: Scene, hypothesis: Hypothesis) -> Hypothesis:
+    """The same hypothesis, with its values rounded to the output type before the activation."""
+    output, share = scene.problem.output, scene.envelope.share
+    scale = np.fmax(scene.scale, hypothesis.scale)
+    low, high = _rounded_ends(hypothesis.exact, share * scale, output)
+    stored = round_array(hypothesis.exact, output).astype(np.float64)
     scale = scale + np.nan_to_num(high - low, posinf=0) / share
     return hypothesis._replace(exact=stored, scale=scale)
 
@@ -161,22 +171,19 @@ def _stored(scene: Scene, hypothesis: Hypothesis) -> Hypothesis:
 def _rounded_before_the_epilogue(scene: Scene, alpha: np.ndarray) -> Iterator[Hypothesis]:
     output, share = scene.problem.output, scene.envelope.share
     total, stray = (scene.exact - scene.addend) / alpha, share * scene.scale / abs(alpha)
-    # A sum near a tie may round either way.
-    low, high = (
-        round_array(end, output).astype(np.float64) for end in (total - stray, total + stray)
-    )
+    low, high = _rounded_ends(total, stray, output)
     stored = np.where(
         np.isinf(scene.seen), np.where(total < 0, low, high), round_array(total, output)
     )
     scale = scene.scale + np.nan_to_num(abs(alpha) * (high - low), posinf=0) / share
-    cause = f"the sum is rounded to {output.name} before the epilogue{_to_unfuse(scene.problem)}"
+    cause = _early_rounding_cause(scene.problem, "epilogue")
     if np.isinf(stored[scene.wrong]).any():
         cause = f"the sum overflows {output.name} before its scale is applied"
     for scaled in (alpha * stored, round_array(alpha * stored, output)):
         hypothesis = Hypothesis(cause, scaled + scene.addend, scene.envelope, scale=scale)
         yield hypothesis
         if scene.problem.epilogue.activation:
-            yield _stored(scene, hypothesis)
+            yield _rounded_before_the_activation(scene, hypothesis)
 
 
 def of_the_precision(scene: Scene) -> Iterator[Hypothesis]:
@@ -208,12 +215,15 @@ def of_the_precision(scene: Scene) -> Iterator[Hypothesis]:
 
 
 def of_the_quantiser(scene: Scene, computation: Computation) -> Iterator[Hypothesis]:
-    """Another target for the largest magnitude. The other vendor's e4m3 comes to the same."""
+    """Did the kernel's quantiser map the largest magnitude to another value?
+
+    That also covers the other vendor's e4m3, whose values differ by a power of two.
+    """
     if scene.envelope.doubt is None:  # gemmlab chose no float32 scales
         return
     device, fmt = scene.envelope.devices[0], scene.problem.a.format
     meant = computation.options.get("target", fmt.max_value)
-    for target in (x for x in _TARGETS if x != meant and x <= fmt.max_value):
+    for target in (x for x in _FP8_TARGETS if x != meant and x <= fmt.max_value):
         cause = (
             f"the quantiser maps the largest magnitude to {target}, not {meant:g}, in {fmt.name}, "
             f"or uses the other vendor's format. If that is meant, pass target={target}"
@@ -265,12 +275,10 @@ def of_a_slice_of_k(scene: Scene) -> Iterator[Hypothesis]:
         )
         part = alpha * np.matmul(left[:, ks], right[ks], dtype=np.float64)
         cause, exact = f"{where} {fate}", scene.exact + multiple * part
-        is_fitted = abs(multiple) != 1
-        yield (
-            scene.suppose_fitted(cause, exact, 1 + multiple)
-            if is_fitted
-            else scene.suppose(cause, exact)
-        )
+        if abs(multiple) == 1:
+            yield scene.suppose(cause, exact)
+        else:
+            yield scene.suppose_fitted(cause, exact, 1 + multiple)
 
 
 def of_a_second_rounding(scene: Scene) -> Iterator[Hypothesis]:

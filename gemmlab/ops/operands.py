@@ -54,13 +54,13 @@ def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False)
     stored = round_array(source, target)
     overflowed = 0
     largest = np.float64(target.max_value)  # which the source's own type may not hold
-    top = max(-float(source.min()), float(source.max())) if source.size else 0.0
-    if target.bits <= 8 and 0 < top < 2.0**target.min_exponent and (stored != source).any():
+    amax = max(-float(source.min()), float(source.max())) if source.size else 0.0
+    if target.bits <= 8 and 0 < amax < 2.0**target.min_exponent and (stored != source).any():
         warn(
             f"every value of {name} underflows {target.name}, whose least normal number is "
             f"{2.0**target.min_exponent:g}: scale them first. Errors are measured after this cast"
         )
-    if not top <= largest:
+    if not amax <= largest:
         lost = ~np.isfinite(stored) if target.has_nan else np.abs(source) > largest
         overflowed = int((lost & np.isfinite(source)).sum())
     if overflowed:
