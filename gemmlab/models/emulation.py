@@ -182,8 +182,9 @@ def emulate(
     log : bool
         Keep every product's errors, at several times the cost.
     seed : int
-        Of stochastic rounding, which also depends on the layer, its step and the element's index.
-        Steps and delayed scales go on if the returned object is entered again.
+        Of stochastic rounding, which also depends on the layer, its step, the element's index, and
+        the model and input that the run began with. Steps and delayed scales go on if the returned
+        object is entered again.
 
     Returns
     -------

@@ -371,12 +371,25 @@ def _set_switches() -> ExitStack:
                     name, partial(_offer, getattr(torch.ops.aten, name).default, name), key
                 )
 
+        # torch.func builds its graph on wrappers of tensors, which no dispatch mode sees.
+        transforms: Any = import_module("torch._functorch.eager_transforms")
+        unwrap = transforms._unwrap_for_grad
+        undo.callback(setattr, transforms, "_unwrap_for_grad", unwrap)
+        transforms._unwrap_for_grad = partial(_note_and_unwrap, unwrap)
+
         # Each dispatch mode saves and restores torch's global flags that say a mode is active.
         # This one is on no thread's stack: it only makes the last restoration the right one.
         outermost = undo.enter_context(modes.TorchDispatchMode())
         modes._pop_mode()
         undo.callback(modes._push_mode, outermost)
         return undo.pop_all()
+
+
+def _note_and_unwrap(unwrap: Callable[..., Tensor], output: Tensor, level: int) -> Tensor:
+    """The function that `torch.func.vjp` returns starts its backward pass from these outputs."""
+    if blocks := _open_blocks():
+        blocks[-1].keep_track_of(output)
+    return unwrap(output, level)
 
 
 def _offer(func: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

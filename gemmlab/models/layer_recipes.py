@@ -18,6 +18,7 @@ from gemmlab.errors import InputError, prefixed
 from gemmlab.formats.records import get_format
 from gemmlab.formats.tensors import stored_view
 from gemmlab.models.layers import LayerFinder, LayerName, Weight
+from gemmlab.models.overflow import holds_numbers
 from gemmlab.models.steps import History, Step
 from gemmlab.ops.recipes import check_recipe, quantised_weight
 from gemmlab.quant.recipes import NONE, Casts, Recipe, read_recipe
@@ -63,6 +64,7 @@ class LayerRecipes:
         self._chosen: dict[tuple[LayerName, bool], Recipe | None] = {}
         self._kept: WeakKeyDictionary[Any, dict[Any, tuple[int, Any]]] = WeakKeyDictionary()
         self._histories = WeakIdKeyDictionary()
+        self._start: int | None = None
 
     def choose(self, layer: LayerName, convolves: bool = False) -> Recipe | None:
         """Of the patterns that match, that with the most literal characters, and then the first.
@@ -99,9 +101,19 @@ class LayerRecipes:
             return []
         return ["Transformer Engine's casts were read from its source, and not run"]
 
-    def step(self, weight: Weight, offset: int, x: Tensor, is_recomputed: bool) -> Step:
-        """For the matrix at `offset` in the weight. One that is computed anew goes by its layer."""
-        owner, label = weight.parameter, f"{self.seed} {weight.layer} {offset}"
+    def step(
+        self, layers: LayerFinder, weight: Weight, w: Tensor, x: Tensor, is_recomputed: bool
+    ) -> Step:
+        """For the matrix w in the weight. One that is computed anew goes by its layer.
+
+        The seeds hold the run's first input and the model that it began with. So even a frozen
+        layer draws new chances in each step's new run, while a repeated experiment repeats them.
+        """
+        if self._start is None:
+            given = [x, *filter(holds_numbers, layers.trainable())]
+            self._start = sum(_digest(tensor.contiguous()) for tensor in given)
+        owner, offset = weight.parameter, layers.offset(w) - layers.offset(weight.parameter)
+        label = f"{self.seed} {self._start} {weight.layer} {offset}"
         is_lasting = isinstance(owner, nn.Parameter) or (owner.is_leaf and owner.requires_grad)
         histories = self._histories.setdefault(owner if is_lasting else self, {})
         if (key := (label, owner.shape)) not in histories:

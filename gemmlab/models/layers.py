@@ -55,6 +55,11 @@ class LayerFinder:
         """The innermost module that is running."""
         return self._name_running(next(_running_modules(), None))
 
+    def trainable(self) -> list[Tensor]:
+        """The parameters that need gradients, in the models that have run so far."""
+        found = (x for module in self._names for x in module.parameters(recurse=False))
+        return [x for x in found if x.requires_grad and torch._C._has_storage(x)]
+
     def current_pass(self) -> str:
         if torch._C._current_autograd_node() is None:
             return FORWARD

@@ -292,8 +292,7 @@ class ProductRunner:
         """The next matrix's. A backward pass takes those of its forward product, in turn."""
         state, steps = self.state, self._node.steps
         if state.recipes and self._weight:
-            offset = state.layers.offset(w) - state.layers.offset(self._weight.parameter)
-            step = state.recipes.step(self._weight, offset, x, self._pass == RECOMPUTED)
+            step = state.recipes.step(state.layers, self._weight, w, x, self._pass == RECOMPUTED)
         else:
             step = steps[len(self._steps) % len(steps)]
         self._steps.append(step)

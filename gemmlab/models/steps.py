@@ -24,8 +24,7 @@ _KEEP_COLUMN_ORDER = ("mm", "addmm", "_grouped_mm")
 class History:
     """One weight matrix's steps, and the recent amax of its input, itself and its gradient.
 
-    `first_weight` is a digest of the weight that it began with. It is a part of each seed, so that
-    training draws new chances at each step even if each has a new block, and so a new History.
+    `label` is a part of each seed, and so is `first_weight`, a digest of the weight it began with.
     """
 
     def __init__(self, label: str, first_weight: int) -> None:

@@ -284,7 +284,7 @@ def test_stochastic_gradients_are_unbiased_and_depend_on_the_seed_the_layer_and_
     assert 0.08 < errors.mean(0).norm() / errors[0].norm() < 0.125  # it falls as the root of 100
 
     def gradients(seed):
-        model = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        model = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(2))
         model[0].weight = model[1].weight = w
         with gl.emulate("b200", recipe="te_nvfp4", seed=seed):
             return [torch.autograd.grad(layer(x), x, g)[0] for layer in model]
@@ -427,6 +427,15 @@ def test_a_backward_pass_after_the_block_is_that_of_its_forward_pass(call, recip
     assert "backward" in set(log["pass"]) and torch.backends.mkldnn.enabled
 
 
+@pytest.mark.parametrize("call", [functional.linear, lambda x, w: (x @ w.T).tanh().T[None]])
+def test_the_function_from_vjp_may_follow_the_block(call):
+    x, w, _ = tensors(8, 300, 300, torch.float16)
+    with gl.emulate("adreno") as run:
+        y, backward = torch.func.vjp(call, x, w)
+        expected = products(call, x, w, y)[1:]
+    assert all(map(torch.equal, backward(y), expected)) and run.products == 6
+
+
 def test_a_late_backward_pass_has_each_blocks_device_and_leaves_the_rest_to_torch():
     x, w, g = tensors(8, 300, 300, torch.float16)
     back = lambda g, device: gl.matmul(g, w, device=device).values  # noqa: E731
@@ -501,6 +510,19 @@ def test_a_new_block_for_each_step_draws_new_chances():
     first, untrained = weight_gradient(layer), copy.deepcopy(layer)
     layer.weight.data -= first  # on which this gradient does not depend, but for its chances
     assert not weight_gradient(layer).equal(first) and weight_gradient(untrained).equal(first)
+
+
+def test_a_frozen_layer_draws_new_chances_when_the_model_or_the_batch_changes():
+    def input_gradient(x):
+        with gl.emulate("b200", recipe="te_nvfp4"):
+            return torch.autograd.grad(model[0](x.requires_grad_()), x, g)[0]
+
+    x, _, g = tensors(16, 16, 16)
+    model = nn.Sequential(nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16))
+    first = input_gradient(x)  # which depends on neither, but for its chances
+    assert input_gradient(x).equal(first) and not input_gradient(x.detach() + 1).equal(first)
+    model[1].weight.data += 1
+    assert not input_gradient(x).equal(first)
 
 
 @pytest.mark.parametrize("recipe", [*TRAINING_RECIPES, gl.Recipe(forward="nvfp4:hadamard=32")])
