@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from gemmlab.devices.device import Device
+from gemmlab.devices.device import Device, find_scaled_unit
 from gemmlab.devices.names import (
     chip_key,
     contradicts,
@@ -22,6 +22,7 @@ from gemmlab.errors import InputError, prefixed, unknown_name
 from gemmlab.evidence import ASSUMED, MEANINGS
 from gemmlab.files.settings import SettingsFile, read_record
 from gemmlab.formats.records import get_format
+from gemmlab.quant.recipes import SCALED_RECIPES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -240,4 +241,8 @@ def _evidence_by_format(known: Device) -> str:
     for name in known.formats:
         entry = next(entry for entry in known.profile.units if name in entry.formats)
         by_label[entry.evidence].append(get_format(name).short_name)
+    for name, recipe in SCALED_RECIPES.items():
+        codes = get_format(recipe.weight.format)
+        if scaled := find_scaled_unit(known, (codes, codes), recipe.scale_format):
+            by_label[scaled.evidence].append(name)
     return "; ".join(f"{label}: {', '.join(names)}" for label, names in by_label.items() if names)

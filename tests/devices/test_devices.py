@@ -10,6 +10,8 @@ def test_the_table_lists_every_profile():
     table = gl.devices()
     assert set(table.profile) >= {*GPUS, "ieee"}
     assert "matches hardware" not in table.set_index("profile").evidence["mi250"]
+    recorded, modelled = table.set_index("profile").evidence["b200"].split("; ")
+    assert recorded.endswith("mxfp4, nvfp4") and modelled.endswith("mxfp8, mxfp6")
 
 
 @pytest.mark.parametrize(
