@@ -97,13 +97,14 @@ def _cut(x: Any, k_is_last: bool, last_bits: Any, width: int, out: Any) -> int:
 def _add_sparse_product(places: Any, weights: Any, y: Any, out: Any, first: int, last: int) -> None:
     """out[i, j, l] += x[i, j, :] · y[i, l, :], for l from `first` to `last`.
 
-    x is zero but for `weights`, at the (i, j, k) in `places`. A few l at a time stay in cache,
-    however y and out are laid out.
+    x is zero but for `weights`, at the (i, j, k) in `places`. Unless y and out are contiguous along
+    l, only a few l at a time stay in cache.
     """
-    for start in range(first, last, 8):
+    step = max(last, 1) if y.strides[1] == out.strides[2] == 8 else 8
+    for start in range(first, last, step):
         for n in range(len(weights)):
             i, j, k = np.uint64(places[0, n]), np.uint64(places[1, n]), np.uint64(places[2, n])
-            for line in range(np.uint64(start), np.uint64(min(start + 8, last))):
+            for line in range(np.uint64(start), np.uint64(min(start + step, last))):
                 out[i, j, line] += np.int64(weights[n] * y[i, line, k])
 
 
@@ -170,18 +171,15 @@ def _round_and_clear(limbs: Any, low: int, high: int) -> float:
 
 
 @_inner
-def _round_short(sums: Any, i: int, row: int, column: int, width: int, power: int) -> float:
-    """Σ sums[d]·2**(power - d·width), for up to three places and far from float64's limits.
+def _round_short(lead: int, middle: int, low: int, width: int, power: int) -> float:
+    """(lead + middle·2**-width + low·4**-width)·2**power, far from float64's limits.
 
     After the carries, the leading place and the two others together each fit float64, so adding
     them is the one rounding.
     """
-    carry = rest = 0
-    for d in range(len(sums) - 1, 0, -1):
-        total = sums[d, i, row, column] + carry
-        carry, rest = total >> width, rest | (total & ((1 << width) - 1)) << (2 - d) * width
-    lead = np.float64(sums[0, i, row, column] + carry)
-    return (lead + rest * _two_to(-2 * width)) * _two_to(power)
+    middle, mask = middle + (low >> width), (1 << width) - 1
+    rest = (middle & mask) << width | low & mask
+    return (np.float64(lead + (middle >> width)) + rest * _two_to(-2 * width)) * _two_to(power)
 
 
 @_inner
@@ -207,14 +205,23 @@ def _combine(
     while factor and not factor & 1:
         factor, factor_power = factor >> 1, factor_power + 1
     is_short = len(sums) <= 3 and alpha == 1 and not len(weights)
+    zeros, values = np.zeros(out.shape[2], np.int64), np.empty(out.shape[2])
     for line in range(first, last):
         i, row = divmod(line, out.shape[1])
+        top, tops, farthest = row_top[i, row] - 2 * width, column_top[i], 0
+        if is_short:  # a loop that LLVM vectorises
+            lead = sums[0, i, row]
+            middle = sums[1, i, row] if len(sums) > 1 else zeros
+            least = sums[2, i, row] if len(sums) > 2 else zeros
+            for n in range(len(values)):
+                values[n] = _round_short(lead[n], middle[n], least[n], width, top + tops[n])
+                farthest = max(farthest, abs(top + tops[n]))
         for column in range(out.shape[2]):
-            low, high = _LIMBS, 0
-            power = row_top[i, row] + column_top[i, column] + factor_power - width
-            if is_short and abs(power) < 800:
-                out[i, row, column] = _round_short(sums, i, row, column, width, power - width)
+            if is_short and farthest < 800:
+                out[i, row, column] = values[column]
                 continue
+            low, high = _LIMBS, 0
+            power = top + tops[column] + factor_power + width
             for d in range(sums.shape[0]):
                 power -= width
                 low, high = _add_product(limbs, sums[d, i, row, column], factor, power, low, high)
@@ -246,7 +253,7 @@ def compiled_routines() -> Routines:
         compiled(
             _combine,
             (
-                i8[:, :, :, ::1], i8, reads(i8, 2), reads(i8, 2), f8,
+                i8[:, :, :, ::1], i8, reads(i8, 2), reads(i8, 2, "C"), f8,
                 reads(f8, 1), f8[:, :, :, ::1], f8[:, :, :], i8, i8,
             ),
         ),

@@ -9,8 +9,9 @@ fixed-point accumulator and rounded once.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
+from threading import local
 
 import numpy as np
 
@@ -28,11 +29,29 @@ _SMALL_PRODUCT = 10**6  # multiply-adds, up to which OpenBLAS packs nothing, and
 _CACHED_WORDS = 1 << 17  # in one digit matrix of a few long lines, which then stays in cache
 
 
+class _Workspace(local):
+    """Each thread's arrays serve all its tiles, as fresh pages cost more than cutting digits."""
+
+    def empty(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        arrays, size = vars(self), math.prod(shape)
+        if name not in arrays or len(arrays[name]) < size:
+            arrays[name] = np.empty(size)
+        return arrays[name][:size].reshape(shape)
+
+
 @dataclass(frozen=True)
 class _Digits:
     place: int  # 0 for the leading digit
     values: np.ndarray
     density: float
+
+    @cached_property
+    def nonzero(self) -> tuple[np.ndarray, np.ndarray]:
+        """The (batch, line, k) of each digit that is not zero, and those digits."""
+        values, k_is_last = _in_memory_order(self.values)
+        found = np.flatnonzero(values != 0)
+        places = np.array(np.unravel_index(found, values.shape))
+        return places if k_is_last else places[[0, 2, 1]], values.take(found)
 
 
 @dataclass(frozen=True)
@@ -60,12 +79,13 @@ class _Lines:
     def digit_count(self, width: int) -> int:
         return max(-(-int((self.top - self.bottom).max(initial=0)) // width), 1)
 
-    def digits(self, ks: slice, width: int) -> list[_Digits]:
+    def digits(self, ks: slice, width: int, space: _Workspace, name: str) -> list[_Digits]:
         """The digit matrices that are not all zero."""
         values, k_is_last = _in_memory_order(self.values[..., ks])
-        found = []
+        found: list[_Digits] = []
         for place in range(self.digit_count(width)):
-            digit, last_bits = np.empty(values.shape), self.top - (place + 1) * width
+            digit = space.empty(f"{name} {len(found)}", values.shape)
+            last_bits = self.top - (place + 1) * width
             if count := compiled_routines().cut(values, k_is_last, last_bits, width, digit):
                 lines = digit if k_is_last else digit.swapaxes(1, 2)
                 found.append(_Digits(place, lines, count / digit.size))
@@ -103,6 +123,7 @@ def exact_gemm(
     work = out.size * length if out.size >= _WORTH_SHARING else 0
     group, height, breadth, depth = _tile_sizes(out.shape, length, places, thread_count(work))
     tiles = list(product(*map(_slices, out.shape, (group, height, breadth))))
+    space = _Workspace()
 
     def task(first: int, last: int) -> None:
         for batch, down, across in tiles[first:last]:
@@ -111,8 +132,8 @@ def exact_gemm(
             values = np.empty((len(extras), *target.shape))
             for n, array in enumerate(extras):
                 values[n] = array[batch, down, across]
-            sums = _digit_sums(left, right, width, depth)
-            arguments = sums, width, left.top, right.top, alpha, weights, values, target
+            sums = _digit_sums(left, right, width, depth, space)
+            arguments = sums, width, left.top, right.top.copy(), alpha, weights, values, target
             combine = partial(compiled_routines().combine, *arguments)
             run_ranges(combine, target.shape[0] * target.shape[1], 200 * sums.size)
 
@@ -139,18 +160,22 @@ def _tile_sizes(
     return max(_TILE_WORDS // footprint, 1), height, breadth, depth
 
 
-def _digit_sums(left: _Lines, right: _Lines, width: int, depth: int) -> np.ndarray:
+def _digit_sums(
+    left: _Lines, right: _Lines, width: int, depth: int, space: _Workspace
+) -> np.ndarray:
     """For each place d, the sum of the products of digits whose places add up to d."""
     places = left.digit_count(width) + right.digit_count(width) - 1
-    sums = np.zeros((places, *left.top.shape, right.top.shape[1]), np.int64)
-    part = np.empty(sums.shape[1:])
+    part = space.empty("part", (*left.top.shape, right.top.shape[1]))
+    sums = space.empty("sums", (places, *part.shape)).view(np.int64)
+    sums.fill(0)
     for ks in _slices(left.values.shape[-1], depth):
-        for x, y in product(left.digits(ks, width), right.digits(ks, width)):
+        digits = left.digits(ks, width, space, "left"), right.digits(ks, width, space, "right")
+        for x, y in product(*digits):
             target = sums[x.place + y.place]
             if min(x.density, y.density) > _SPARSE:
                 np.matmul(x.values, y.values.swapaxes(1, 2), out=part)
                 np.add(target, part, out=target, dtype=np.int64, casting="unsafe")
-            elif x.density <= y.density:
+            elif x.density <= _SPARSE:
                 _add_sparse_product(x, y, target)
             else:
                 _add_sparse_product(y, x, target.swapaxes(1, 2))
@@ -158,11 +183,9 @@ def _digit_sums(left: _Lines, right: _Lines, width: int, depth: int) -> np.ndarr
 
 
 def _add_sparse_product(sparse: _Digits, other: _Digits, out: np.ndarray) -> None:
-    values, k_is_last = _in_memory_order(sparse.values)
-    found = np.flatnonzero(values != 0)
-    places = np.array(np.unravel_index(found, values.shape))[[0, 1, 2] if k_is_last else [0, 2, 1]]
-    add = partial(compiled_routines().add_sparse_product, places, values.take(found), other.values)
-    run_ranges(partial(add, out), out.shape[2], 16 * len(found) * out.shape[2])
+    places, weights = sparse.nonzero
+    add = partial(compiled_routines().add_sparse_product, places, weights, other.values, out)
+    run_ranges(add, out.shape[2], 16 * len(weights) * out.shape[2])
 
 
 def _propagate_nonfinite(
@@ -179,7 +202,8 @@ def _propagate_nonfinite(
         for weight, array in addends:
             if not (finite := np.isfinite(array)).all():
                 special = special + weight * np.where(finite, 0.0, array)
-    np.copyto(result, special, where=special != 0)
+    if special.any():
+        np.copyto(result, special, where=special != 0)
 
 
 def _nonfinite_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

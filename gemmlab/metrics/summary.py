@@ -110,10 +110,16 @@ def _measure(
     fmt: Format, reference: np.ndarray, error: np.ndarray, scale: np.ndarray, ulps: np.ndarray
 ) -> list[float]:
     """One chunk's three root mean squares, two means and two largest values. It fills `ulps`."""
-    scaled = ratio(error, scale)
-    np.abs(ulp_errors(error, reference, fmt), out=ulps)
-    means = scaled.mean(), (scaled * np.sign(reference)).mean()
-    return [rms(error), rms(reference), rms(scaled), *means, _largest(scaled), _largest(error)]
+    scaled = error / scale if scale.min() > 0 else ratio(error, scale)
+    sizes = np.abs(error)
+    np.divide(sizes, spacing_at(reference, fmt), out=ulps)
+    means = np.einsum("i->", scaled) / len(scaled), _mean_product(scaled, np.sign(reference))
+    return [rms(error), rms(reference), rms(scaled), *means, _largest(scaled), sizes.max()]
+
+
+def _mean_product(x: np.ndarray, y: np.ndarray) -> float:
+    """In one pass. Unlike BLAS, einsum starts no threads, whose count would change the sum."""
+    return float(np.einsum("i,i", x, y)) / len(x)
 
 
 def _quantiles(x: np.ndarray, shares: tuple[float, ...]) -> list[float]:
@@ -139,6 +145,9 @@ def ulp_errors(error: np.ndarray, reference: np.ndarray, fmt: Format) -> np.ndar
 
 def rms(x: np.ndarray) -> float:
     """The root mean square, free of overflow and underflow in the squares."""
+    x = x.ravel()
+    if x.dtype == np.float64 and 1e-200 < (mean := _mean_product(x, x)) < math.inf:
+        return math.sqrt(mean)
     largest = _largest(x)
     if not 0 < largest < math.inf:
         return largest
