@@ -100,7 +100,11 @@ class MatrixProduct(Problem):
     def in_floats(self) -> Self:
         if not (holds_words(self.left) or holds_words(self.right)):
             return self
-        a, b = (replace(x, values=widened(x.values, x.format)) for x in (self.a, self.b))
+        return self.with_values(*(widened(x.values, x.format) for x in (self.a, self.b)))
+
+    def with_values(self, first: np.ndarray, second: np.ndarray) -> Self:
+        """For operands that were read as stored: the same numbers, in other arrays."""
+        a, b = replace(self.a, values=first), replace(self.b, values=second)
         right = b.values.T if self.operator == "linear" else b.values
         left, right = a.values.reshape(self.left.shape), right.reshape(self.right.shape)
         return replace(self, a=a, b=b, left=left, right=right)

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from gemmlab.compiling import run_ranges
+from gemmlab.engines.cpu.dots import LATE_COPIES, LateCopy
 from gemmlab.errors import InputError, RefusedError, warn
 from gemmlab.formats.records import FLOAT32, FLOAT64, INT8, Format, product_format, storage_format
 from gemmlab.formats.rounding import require_subnormals, round_array
@@ -25,7 +27,8 @@ from gemmlab.formats.tensors import (
     type_name,
     without_repeats,
 )
-from gemmlab.kinds.problem import Layout, Operand
+from gemmlab.kinds.problem import Layout, Operand, Problem
+from gemmlab.kinds.product import MatrixProduct
 
 _IS_BORROWING: ContextVar[bool] = ContextVar("is borrowing", default=False)
 _SMALL = 1 << 20  # bytes
@@ -41,6 +44,31 @@ def borrowing() -> Iterator[None]:
         yield
     finally:
         _IS_BORROWING.reset(token)
+
+
+@contextmanager
+def copying_late() -> Iterator[list[LateCopy]]:
+    """A large second factor is borrowed in the block, so that the engine may copy it as it reads.
+
+    The caller must then keep the problem that `with_own_weight` gives, and no other.
+    """
+    late: list[LateCopy] = []
+    token = LATE_COPIES.set(late)
+    try:
+        yield late
+    finally:
+        LATE_COPIES.reset(token)
+
+
+def with_own_weight(problem: Problem, late: list[LateCopy]) -> Problem:
+    """The problem, with a private copy of the weight that it borrowed."""
+    for copy in late:
+        assert isinstance(problem, MatrixProduct)
+        assert np.may_share_memory(copy.source, problem.b.values)
+        own = copy.target if copy.is_made else _filled(copy.target, copy.source)
+        weight = as_strided(own, problem.b.values.shape, problem.b.values.strides)
+        problem = problem.with_values(problem.a.values, weight)
+    return problem
 
 
 def read_operand(x: Any, name: str, fmt: Format | None, as_stored: bool = False) -> Operand:
@@ -174,31 +202,39 @@ def _read_stored(x: torch.Tensor, name: str) -> np.ndarray:
         return view
     if 0 in view.strides:
         return np.broadcast_to(_copy(without_repeats(view), name), view.shape)
+    is_weight = name in ("b", "w") and x.dtype == torch.bfloat16 and view.ndim == 2
+    is_large = view.flags.forc and view.nbytes >= _WORTH_KEEPING.start
+    if is_weight and is_large and (late := LATE_COPIES.get()) is not None:
+        late.append(LateCopy(view, _empty_like(view, name)))
+        return view
     return _copy(view, name)
 
 
 def _copy(x: np.ndarray, name: str) -> np.ndarray:
-    if x.nbytes < _SMALL:
-        return x.copy("K")
-    require_room_to_copy(name, x.size, x.itemsize)
-    copy = _in_spare_memory(np.empty_like(x))
+    return x.copy("K") if x.nbytes < _SMALL else _filled(_empty_like(x, name), x)
+
+
+def _filled(copy: np.ndarray, x: np.ndarray) -> np.ndarray:
     outermost = np.argmax(np.multiply(x.strides, np.greater(x.shape, 1)))
     source, target = (np.moveaxis(array, outermost, 0) for array in (x, copy))
     run_ranges(lambda i, j: np.copyto(target[i:j], source[i:j]), len(source), 2 * x.nbytes)
     return copy
 
 
-def _in_spare_memory(fresh: np.ndarray) -> np.ndarray:
-    """An empty array like this one, in the memory of the last such array that was dropped.
+def _empty_like(x: np.ndarray, name: str) -> np.ndarray:
+    """A large one starts on a cache line, in the memory of the last such array that was dropped.
 
     The system clears fresh pages, which takes as long as multiplying one row by a weight in them.
     """
-    if fresh.nbytes not in _WORTH_KEEPING:
-        return fresh
-    memory = fresh.ravel("K")
+    require_room_to_copy(name, x.size, x.itemsize)
+    if x.nbytes < _WORTH_KEEPING.start:
+        return np.empty_like(x)
+    strides, memory = np.empty_like(x).strides, np.empty(x.nbytes + 64, np.uint8)
     with suppress(IndexError):
-        if (spare := _SPARE.pop()).nbytes == fresh.nbytes:
+        if (spare := _SPARE.pop()).nbytes == memory.nbytes:
             memory = spare
-    owner = np.frombuffer(memory.data, fresh.dtype)  # which every view of it keeps alive
-    weakref.finalize(owner, _SPARE.append, memory)
-    return np.ndarray(fresh.shape, fresh.dtype, owner, strides=fresh.strides)
+    # Every view of the owner keeps it alive.
+    owner = np.frombuffer(memory.data, x.dtype, x.size, -memory.ctypes.data % 64)
+    if x.nbytes in _WORTH_KEEPING:
+        weakref.finalize(owner, _SPARE.append, memory)
+    return np.ndarray(x.shape, x.dtype, owner, strides=strides)

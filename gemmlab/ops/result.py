@@ -23,6 +23,7 @@ from gemmlab.kinds.scaled import BEFORE_RESULT_SCALE
 from gemmlab.limits import require_room
 from gemmlab.metrics.closeness import change
 from gemmlab.metrics.summary import Errors, html_table, summarise, ulp_errors
+from gemmlab.ops.operands import copying_late, with_own_weight
 from gemmlab.program.executor import EPILOGUE, STAGES, UNSEEN
 
 Arguments = ParamSpec("Arguments")
@@ -260,7 +261,10 @@ def operator(describe: Callable[Arguments, Problem]) -> Callable[Arguments, Resu
     def call(*operands: Any, **options: Any) -> Result:
         if "device" in options:
             options["device"] = resolve(options["device"])
-        return solve(describe(*operands, **options), options["device"])
+        with copying_late() as late:
+            result = solve(describe(*operands, **options), options["device"])
+        result._problem = with_own_weight(result._problem, late)
+        return result
 
     call.__signature__ = inspect.signature(describe).replace(return_annotation=Result)  # type: ignore[attr-defined]
     return call

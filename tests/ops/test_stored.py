@@ -109,3 +109,23 @@ def test_a_large_weights_copy_is_its_own_while_any_window_of_it_lives():
         gl.linear(x, w.mul_(2), device="h100")
     assert (window.reference() == 4096).all()
     assert (kept.reference == 8192).all()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 320), (2, 320), (1, 300), (3, 320)])
+def test_a_weight_that_is_copied_as_it_is_read_is_copied_whole(rows, columns, monkeypatch):
+    monkeypatch.setattr("gemmlab.ops.operands._WORTH_KEEPING", range(1, 2))
+    monkeypatch.setattr("gemmlab.compiling._WORTH_A_THREAD", 1)
+    calls = [
+        lambda x, w: gl.linear(x, w, device="h100"),
+        lambda x, w: gl.matmul(x, w.T, device="h100"),
+        lambda x, w: gl.matmul(x, w, device="h100", transpose_b=True),
+        lambda x, w: gl.matmul(x, w.T, device="h100", schedule=gl.Schedule(splits=2)),
+        lambda x, w: gl.matmul(x, w.T, device="ieee"),
+    ]
+    for seed, call in enumerate(calls):
+        x, w = (np.random.default_rng(seed).integers(-9, 9, (n, 256)) for n in (rows, columns))
+        weight = torch.tensor(w).bfloat16()
+        result = call(torch.tensor(x).bfloat16(), weight)
+        weight.zero_()
+        assert (result.reference.numpy() == x @ w.T).all()
+        assert result.values.equal(result.reference.bfloat16())

@@ -8,6 +8,7 @@ narrow form fails gives NaN.
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import or_
@@ -71,6 +72,25 @@ class Step:
         self.failures.append(value)
 
 
+@dataclass
+class LateCopy:
+    """A copy of a weight's words, which `against_all` makes at no cost if it reads just those.
+
+    The target starts on a cache line.
+    """
+
+    source: np.ndarray
+    target: np.ndarray
+    is_made: bool = False
+
+    def is_of(self, lines: np.ndarray) -> bool:
+        is_whole = lines.ctypes.data == self.source.ctypes.data and lines.size == self.source.size
+        return is_whole and lines.flags.c_contiguous and len(lines) % WIDTH == 0
+
+
+LATE_COPIES: ContextVar[list[LateCopy] | None] = ContextVar("late copies", default=None)
+
+
 def fits(unit: Unit, formats: tuple[Format, Format]) -> bool:
     """Whether these kernels run the unit. They are for the costly rules, which have a bound."""
     is_plain = unit.accumulator == FLOAT32 and not unit.scale_format and STEP % unit.stride == 0
@@ -94,14 +114,19 @@ def can_read(lines: np.ndarray) -> bool:
 
 def against_all(unit: Unit, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The unit's sum of each line of a with each of b. It is NaN unless both are ordinary."""
-    out, kernel = np.empty((len(a), len(b) + WIDTH), np.float32), _unit_kernel(unit, False)
+    out = np.empty((len(a), len(b) + WIDTH), np.float32)
+    copy = next((x for x in LATE_COPIES.get() or () if x.is_of(b)), None)
+    kernels = [_unit_kernel(unit, False, bool(copy) and not row) for row in range(len(a))]
 
     def task(first: int, last: int) -> None:
         some = b[first * WIDTH : last * WIDTH]
-        for row in range(len(a)):
-            run(kernel, a[row], some, len(some), out[row, first * WIDTH :])
+        target = copy.target.ravel("K")[first * WIDTH * b.shape[1] :] if copy else None
+        for row, kernel in enumerate(kernels):
+            run(kernel, a[row], some, len(some), out[row, first * WIDTH :], target)
 
     run_ranges(task, -(-len(b) // WIDTH), 2 * len(a) * b.size)
+    if copy:
+        copy.is_made = True
     return out[:, : len(b)]
 
 
@@ -124,7 +149,7 @@ def run(
 
 
 @cache
-def _unit_kernel(unit: Unit, is_paired: bool) -> Kernel:
+def _unit_kernel(unit: Unit, is_paired: bool, copies: bool = False) -> Kernel:
     narrow = narrow_powers(unit) is not None
 
     def advance(step: Step, _: ir.Value) -> Lanes:
@@ -135,16 +160,20 @@ def _unit_kernel(unit: Unit, is_paired: bool) -> Kernel:
             c = unit.forms.emit(unit, replace(step, c=c, start=start), narrow)
         return c
 
-    return line_kernel(unit, advance, is_paired)
+    return line_kernel(unit, advance, is_paired, copies)
 
 
 def line_kernel(
-    unit: Unit, advance: Callable[[Step, ir.Value], Lanes], is_paired: bool = False
+    unit: Unit,
+    advance: Callable[[Step, ir.Value], Lanes],
+    is_paired: bool = False,
+    copies: bool = False,
 ) -> Kernel:
     """Compile the loops around `advance(step, extra)`, which gives the next accumulators.
 
     Lane i has a's one line and b's line i, and checks that they are ordinary. If `is_paired`, it
     has the two lines that column i of `extra` names, and trusts them. Spare lanes repeat the last.
+    One that `copies` takes whole vectors of adjacent lines of b, and writes them to `extra`.
     """
     builder = new_function("lines", 8)
     a, a_stride, b, b_stride, count, steps, out, extra = builder.function.args
@@ -184,6 +213,9 @@ def line_kernel(
                 share = builder.mul(at, _WORD(width))  # of the next lanes' lines, read in order
                 for offset in range(0, 2 * STEP * width, 64):
                     prefetch(builder, pointer(b_lines[-1], b_stride, share, offset))
+                for offset in range(0, 2 * STEP * width * copies, 4 * width):
+                    place = builder.mul(first, b_stride), share, offset
+                    vectors.stream(vectors.load(pointer(b, *place), I32), pointer(extra, *place))
             index = builder.add(builder.mul(first, steps), builder.mul(number, _WORD(width)))
             step = Step(left, right, vectors.load(target, F32), index, [vectors.load(failed, I32)])
             vectors.store(advance(step, extra), target)
@@ -196,6 +228,8 @@ def line_kernel(
         outside |= most ^ _smaller(most, most.like(ends[1]))
         is_sound = _words(outside).equals(0) & (vectors.load(failed, I32) > -1)
         vectors.store(where(is_sound, vectors.load(target, F32), math.nan), target)
+    if copies:
+        builder.fence("seq_cst")
     return finished(builder)
 
 

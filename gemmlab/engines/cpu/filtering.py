@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gemmlab.batches import flatten, product_shape
+from gemmlab.batches import blocks_of, flatten, product_shape
 from gemmlab.compiling import run_ranges, thread_count
 from gemmlab.engines.cpu import dots, estimate
 from gemmlab.engines.cpu.chain import run_chain, tiling
@@ -139,11 +139,15 @@ def _as_words(unit: Unit, lines: np.ndarray) -> np.ndarray:
     padded = -(-length // dots.STEP) * dots.STEP
     words = np.zeros((count, padded + 32), np.uint16)[:, :padded]
     target = words[:, (padded - length) // unit.block * unit.block :][:, :length]
-    step = length if abs(lines.strides[1]) <= abs(lines.strides[0]) else 64  # to stay in cache
 
     def task(first: int, last: int) -> None:
-        for k in range(0, length, step):
-            target[first:last, k : k + step] = lines[first:last, k : k + step]
+        if abs(lines.strides[1]) <= abs(lines.strides[0]):
+            target[first:last] = lines[first:last]
+            return
+        slab = np.empty((64, last - first | 32), np.uint16).T[: last - first]  # stays in cache
+        for ks in blocks_of(length, 64):
+            slab[:, : ks.stop - ks.start] = lines[first:last, ks]
+            target[first:last, ks] = slab[:, : ks.stop - ks.start]
 
     run_ranges(task, count, 4 * lines.size)
     return words

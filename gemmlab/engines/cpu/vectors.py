@@ -57,6 +57,12 @@ class Vectors:
         pointer = self.builder.bitcast(pointer, lanes.value.type.as_pointer())
         self.builder.store(lanes.value, pointer, align=lanes.kind.bits // 8)
 
+    def stream(self, lanes: Lanes, pointer: ir.Value) -> None:
+        """Store past the caches, at a multiple of the vector's size. A fence must follow."""
+        pointer = self.builder.bitcast(pointer, lanes.value.type.as_pointer())
+        store = self.builder.store(lanes.value, pointer, align=self.width * lanes.kind.bits // 8)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([ir.IntType(32)(1)]))
+
     def broadcast(self, scalar: ir.Value, kind: Kind) -> Lanes:
         """One number in every lane."""
         blank, index = ir.Constant(self._vector(kind), ir.Undefined), ir.IntType(32)
