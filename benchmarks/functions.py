@@ -85,8 +85,8 @@ def memory() -> None:
     x, peaks = Draw(torch.bfloat16, 0)(1024, 4096), []
 
     def reference(x: torch.Tensor) -> torch.Tensor:
-        if len(x) == 1024:  # and not a sample of the rows
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)  # on Linux
+        assert len(x) == 1024  # so no run can be made on a sample of the rows
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)  # on Linux
         return F.silu(x)
 
     out = F.silu(x)
@@ -98,6 +98,12 @@ def memory() -> None:
 
 def log_probabilities(logits: torch.Tensor) -> torch.Tensor:
     return logits.float().log_softmax(-1)[:, :2]
+
+
+def loss_and_gradient(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.detach().requires_grad_()
+    loss = F.cross_entropy(logits.float(), torch.arange(len(logits)))
+    return loss, torch.autograd.grad(loss, logits)[0]
 
 
 def routed(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
@@ -124,10 +130,11 @@ def timings() -> None:
     ]
     cases += [
         ("log-probabilities, 256×32000", log_probabilities, [draw(256, 32000)]),
+        ("cross-entropy and its gradient, 128×32000", loss_and_gradient, [draw(128, 32000)]),
         ("routed experts, 512×384", routed, [draw(512, 384), draw.weight(8, 384, 384)]),
         ("an FP8 quantiser alone, 1024×2048", quantised, [draw(1024, 2048)]),
     ]
-    for rows, width in [(256, 1024), (2048, 4096)]:
+    for rows, width in [(8, 64), (256, 1024), (1024, 2048), (2048, 4096)]:
         x, weight = draw(rows, width), draw(width)
         cases.append((f"RMS norm, {rows}×{width}", rms_norm, [x, weight]))
         cases.append((f"SiLU alone, {rows}×{width}", F.silu, [x]))
@@ -135,11 +142,12 @@ def timings() -> None:
     for name, function, operands in cases:
         with InDouble():
             reference = cpu_seconds(partial(function, *(x.double() for x in operands)), 3)
-        out, repeats = function(*operands), 1 if reference > 0.02 else 3
-        outputs = (tree_map(f, out) for f in (torch.clone, lambda x: 1.03 * x, torch.fliplr))
+        out, repeats = function(*operands), 2 if reference > 0.02 else 3
+        changes = torch.clone, lambda x: 1.03 * x, lambda x: x.fliplr() if x.ndim else x
+        outputs = (tree_map(change, out) for change in changes)
         times = [cpu_seconds(partial(message, x, function, operands), repeats) for x in outputs]
         ratios = "; ".join(f"{seconds / reference:.0f}" for seconds in times)
-        print(f"{name}, {1e3 * reference:.1f} ms: {ratios}")
+        print(f"{name}, {1e3 * reference:.2f} ms: {ratios} (a pass takes {1e3 * times[0]:.0f} ms)")
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,7 +115,10 @@ class Noise:
             terms = _terms_of_product(name, a, b)
             scatter, bias = self._of_product(name, a, b, fmt, stored)
             for i in pair if factors in HALVES and is_real(fmt) else ():
-                is_rounded = self._shadows.of(args[i]).noise >= rounding_error(factors)
+                noise = self._shadows.of(args[i]).noise
+                is_rounded = noise >= rounding_error(factors) or (
+                    not noise and args[i].dtype == factors
+                )
                 if not (is_rounded or fits(wide[i], factors)):
                     wide[i] = self._round(wide[i].clone(), factors, rounding_error(factors))
             reals, partials = [min(pair, key=lambda i: wide[i].numel())], terms / 16
@@ -134,7 +137,8 @@ class Noise:
         if stored in HALVES and "convolution" in name and ("backward" in name or args[6]):
             weight = args[2 if "backward" in name else 1]
             scatter = math.hypot(scatter, size * math.sqrt(math.prod(weight.shape[2:]) / 4))
-        for i in reals:
+        is_hidden = "softmax" in name and stored in HALVES and scatter < size / 64
+        for i in () if is_hidden else reals:
             if self._shadows.of(args[i]).noise < scatter:
                 wide[i] = self._round(wide[i].clone(), torch.float64, scatter, "softmax" in name)
 
@@ -235,16 +239,19 @@ class Noise:
         if not (self.precision and size and is_real(x.dtype) and x.numel()):
             return x
         values = torch.view_as_real(x) if x.is_complex() else x
-        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
-        flat, pool, one = values.contiguous(), _pool(x.device), values.new_ones(())
-        for part in flat.view(-1).split(_CHUNK):
-            start = self._rng.integers(len(pool) - len(part))
-            noise = pool[start : start + len(part)]
-            if is_masked and part.amin() < _MASKED:
+        if not values.is_contiguous():
+            values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+        flat, pool, count = values.contiguous(), _pool(x.device), values.numel()
+        is_masked = is_masked and not flat.amin() >= _MASKED  # NaN may hide such scores
+        factors = _factors(x.device, size) if count > _CHUNK and not is_masked else None
+        for part in flat.view(-1).split(_CHUNK) if count > _CHUNK else [flat.view(-1)]:
+            start = self._rng.integers(pool.numel() - part.numel())
+            noise = pool[(some := slice(start, start + part.numel()))]
+            if is_masked:
                 noise = noise * (part > _MASKED)
             if dtype == torch.float16:
                 part.addcmul_(part.clamp(-(2.0**-25), 2.0**-25), noise, value=3**-0.5)
-            part.mul_(one.add(noise, alpha=size))
+            part.mul_((noise * size).add_(1) if factors is None else factors[some])
         if flat is not values:
             values.copy_(flat)
         return x
@@ -276,6 +283,11 @@ def _pool(device: torch.device) -> Tensor:
     """Uniform noise of variance 1. Drawing it afresh would take longer than most steps do."""
     draws = np.random.default_rng(0).uniform(-(3**0.5), 3**0.5, 4 * _CHUNK)
     return torch.from_numpy(draws).to(device)
+
+
+@lru_cache(8)
+def _factors(device: torch.device, size: float) -> Tensor:
+    return 1 + size * _pool(device)
 
 
 def _terms(x: Tensor, args: Any) -> int:

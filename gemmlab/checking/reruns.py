@@ -90,7 +90,7 @@ class Reruns(TorchDispatchMode):
 
     def forget_noise(self) -> None:
         for decision in self._decisions.values():
-            decision.squares, decision.runs = torch.zeros_like(decision.given), 0
+            decision.squares, decision.runs = decision.squares.zero_(), 0
 
     def run(
         self,
@@ -259,12 +259,12 @@ class Reruns(TorchDispatchMode):
             signs = self._noise.signs(x) if axis is None else _signs_by_rank(x, axis)
             signs *= self._deviations
             if decision and decision.runs:
-                moved = x.addcmul(signs, (decision.squares / decision.runs).sqrt_())
+                moved = x.addcmul(signs, steps.rooted(decision.squares / decision.runs))
             if is_choice:
                 moved = moved + signs * (1e-13 * x.abs().nan_to_num(0, 0, 0) + 1e-300)
         args[position] = x.copy_(moved) if is_in_place else moved
         if is_code(dtype) and traits.name in steps.CASTS:
-            codes = moved.to(dtype).double()
+            codes = steps.widened(moved.to(dtype))
             result = args[0].copy_(codes) if traits.written else codes
         else:
             result = func(*args, **kwargs)

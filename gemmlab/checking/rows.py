@@ -1,65 +1,122 @@
 """Cut a large kernel's operands and outputs down to the rows that tell most.
 
-Rows lie along the first axis that is longer than 1. Whether the function gives those rows from
-those of its operands is for the caller to check.
+Rows lie along the first axis that is long enough. Whether the function gives those rows from those
+of its operands is for the caller to check.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gemmlab.batches import blocks_of
-from gemmlab.checking.scatter import sample
-from gemmlab.checking.steps import is_real, rounding_error
+from gemmlab.checking.steps import is_real, rounding_error, sample, widened
 
-Cut = Callable[[Tensor], Tensor]
-
-_JUDGED, _LEAST_JUDGED = 1 << 16, 32  # outputs, and rows, that are drawn to stand for all
-_MOST_JUDGED = 1 / 4  # of the rows, with those in doubt
-_SEARCHED = 1 << 12  # outputs, in which a cause is sought
+_DRAWN, _LEAST_DRAWN = 1 << 14, 32  # outputs, and rows, that are drawn to stand for all
+_MOST_DRAWN, _MOST_DOUBTED = 1 / 4, 1 / 2  # of the rows
+_BLOCK = 1 << 16  # outputs, that are compared at once
+_SEARCHED, _LEAST_SEARCHED = 1 << 12, 32  # outputs, in which a cause is sought
+_WORST = 4  # rows, on which a failure is confirmed
 _PLAINLY_RIGHT = 7  # deviations of the last rounding: below the limit for so many outputs
 
 
-def in_doubt(seen: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> Cut | None:
-    """A sample, and every row with a value that is not plainly right. None if that is too many."""
+class Cut(NamedTuple):
+    """Some `rows` of each tensor that begins as the output's `shape` does.
+
+    `is_drawn` says that the rows were not chosen by their errors, and `has_all_doubts` that their
+    last rounding alone explains the values of the others.
+    """
+
+    shape: torch.Size
+    axis: int
+    rows: Tensor
+    is_drawn: bool = False
+    has_all_doubts: bool = False
+
+    def of(self, x: Tensor) -> Tensor:
+        return x[(slice(None),) * self.axis + (self.rows,)] if self.applies_to(x) else x
+
+    def applies_to(self, x: Tensor) -> bool:
+        is_one_row = len(self.shape) > 1 and x.shape == self.shape[-1:]  # such as a norm's weight
+        return x.shape[: self.axis + 1] == self.shape[: self.axis + 1] and not is_one_row
+
+    @property
+    def height(self) -> int:
+        return self.shape[self.axis]
+
+    def among_all(self, part: np.ndarray) -> np.ndarray:
+        """With zeros in the other rows."""
+        whole = np.zeros_like(
+            part, shape=(*part.shape[: self.axis], self.height, *part.shape[self.axis + 1 :])
+        )
+        whole.swapaxes(0, self.axis)[self.rows.numpy()] = part.swapaxes(0, self.axis)
+        return whole
+
+    def is_typical(self, wrong: np.ndarray) -> bool:
+        """Whether these rows show where all are wrong: most are, from end to end, in no tiles."""
+        lines = np.moveaxis(wrong, self.axis, 0).reshape(len(self.rows), -1)
+        lines = lines[:, lines.any(0)]
+        is_in_runs = (lines[:, 1:] & lines[:, :-1]).sum() > 0.8 * lines.sum()
+        is_hit = lines.sum(1) > 0
+        is_all_over = is_hit[0] and is_hit[-3:].any() and is_hit.mean() >= 0.75
+        return bool(is_all_over and (lines[is_hit].mean() > 0.6 or not is_in_runs))
+
+
+def drawn(seen: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> Cut | None:
+    """A sample. With it, the rows with a value that is not plainly right, unless those are many."""
     first = max(seen.values(), key=Tensor.numel)
-    if first.numel() * _MOST_JUDGED <= _JUDGED:
+    if first.numel() * _MOST_DRAWN < _DRAWN:
         return None
-    leading = _leading(first)
-    if not all(x.shape[: len(leading)] == leading and is_real(x.dtype) for x in seen.values()):
+    axis = _axis(first.shape, _LEAST_DRAWN / _MOST_DRAWN)
+    height, size = first.shape[axis], first.numel() // first.shape[axis]
+    rows = sample(height, max(_DRAWN // size, _LEAST_DRAWN)).clone()
+    rows[0] = 0  # so a failure's first value is the first of all
+    cut, is_doubted = Cut(first.shape, axis, rows, True), torch.zeros(height, dtype=torch.bool)
+    if len(rows) > _MOST_DRAWN * height or not all(map(cut.applies_to, seen.values())):
         return None
-    height, step = leading[-1], max(_JUDGED * leading[-1] // first.numel(), 1)
-    is_taken = torch.zeros(height, dtype=torch.bool)
-    is_taken[sample(height, max(step, _LEAST_JUDGED))] = True
     for name, x in seen.items():
-        share, least = _PLAINLY_RIGHT * rounding_error(x.dtype), torch.finfo(x.dtype).tiny
-        own, right = x.reshape(height, -1), true[name].reshape(height, -1)
-        for some in blocks_of(height, step):
-            allowed = right[some].abs().clamp_(min=least).mul_(share)
-            excess = (own[some].double() - right[some]).abs_().sub_(allowed)
-            is_taken[some] |= ~(excess.amax(1) <= 0)  # NaN too
-            if is_taken.sum() > _MOST_JUDGED * height:
-                return None
-    return _cut(first, is_taken.nonzero()[:, 0])
+        own, right = _in_rows(x, axis), _in_rows(true[name], axis)
+        for some in blocks_of(height, max(_BLOCK // size, 1)):
+            excess = (widened(own[:, some]) - right[:, some]).abs_()
+            if is_real(x.dtype):
+                sizes = right[:, some].abs().clamp_(min=torch.finfo(x.dtype).tiny)
+                excess.sub_(sizes, alpha=_PLAINLY_RIGHT * rounding_error(x.dtype))
+            is_doubted[some] |= ~(excess.amax((0, 2)) <= 0)  # NaN too
+            if is_doubted.sum() > _MOST_DOUBTED * height:
+                return cut
+    taken = is_doubted.index_fill(0, rows, True).nonzero()[:, 0]
+    return Cut(first.shape, axis, taken, not is_doubted.any(), True)
 
 
-def from_best_to_worst(errors: Tensor) -> Cut:
-    height = _leading(errors)[-1]
-    count = max(_SEARCHED * height // errors.numel(), min(height // 8, 8), 2)
-    by_error = errors.reshape(height, -1).amax(1).argsort()
-    return _cut(errors, by_error[torch.linspace(0, height - 1, count).long()])
+def worst(errors: Tensor) -> Iterator[Cut]:
+    for axis, by_error in _rankings(errors):
+        if len(by_error) >= _WORST * _LEAST_DRAWN:
+            yield Cut(errors.shape, axis, by_error[-_WORST:])
 
 
-def _leading(output: Tensor) -> torch.Size:
-    return output.shape[: next(i for i, size in enumerate(output.shape) if size > 1) + 1]
+def from_best_to_worst(errors: Tensor) -> Iterator[Cut]:
+    for axis, by_error in _rankings(errors):
+        height, size = len(by_error), errors.numel() // len(by_error)
+        count = max(min(_SEARCHED // size, height // 4), min(height // 8, 8), 2)
+        if count < height and count * size >= _LEAST_SEARCHED:
+            yield Cut(errors.shape, axis, by_error[torch.linspace(0, height - 1, count).long()])
 
 
-def _cut(output: Tensor, rows: Tensor) -> Cut:
-    leading, is_matrix = _leading(output), output.ndim > 1
+def _rankings(errors: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Along a long axis, such as the tokens', and then along a short one, such as the heads'."""
+    shape = errors.shape
+    for axis in dict.fromkeys([_axis(shape, _LEAST_DRAWN), _axis(shape, 2)]) if shape else ():
+        yield axis, _in_rows(errors, axis).amax((0, 2)).argsort()
 
-    def cut(x: Tensor) -> Tensor:
-        has_rows = x.shape[: len(leading)] == leading and not (x.ndim == 1 and is_matrix)
-        return x[(slice(None),) * (len(leading) - 1) + (rows,)] if has_rows else x
 
-    return cut
+def _axis(shape: torch.Size, least: float) -> int:
+    """The last one counts only in a single row."""
+    longer = [i for i, size in enumerate(shape[:-1]) if size >= least]
+    return next(iter(longer + [i for i, size in enumerate(shape) if size > 1]), 0)
+
+
+def _in_rows(x: Tensor, axis: int) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)

@@ -5,8 +5,6 @@ Each value is held to its own deviation. What the errors have in common is read 
 
 import copy
 import math
-from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -14,7 +12,8 @@ from torch import Tensor
 
 from gemmlab.analysis.answers import percent
 from gemmlab.checking.residual import too_large_or_small
-from gemmlab.checking.steps import HALVES, fits, is_real, rounding_error
+from gemmlab.checking.rows import Cut
+from gemmlab.checking.steps import HALVES, fits, is_real, rooted, rounding_error, sample, widened
 
 MOST_RUNS = 32
 TRUNCATED = "they are truncated, and not rounded to nearest"
@@ -32,13 +31,16 @@ class Scatter:
     """The tensors are flat and in float64. `dtype` and `shape` are those of the kernel's output.
 
     After `score`, `z` has each output's error in its `deviation`s, and `objection` says what is
-    wrong with the errors together. With `why_undecided`, passing means nothing.
+    wrong with the errors together. With `why_undecided`, passing means nothing. The outputs
+    may be a `cut` of a whole, which has `count` values.
     """
 
-    def __init__(self, output: Tensor, true: Tensor) -> None:
+    def __init__(self, output: Tensor, true: Tensor, cut: Cut | None = None) -> None:
         self.dtype, self.shape = output.dtype, output.shape
-        self.seen, self.true = output.double().flatten(), true.double().flatten()
+        self.seen, self.true = widened(output).flatten(), true.double().flatten()
         self.width = next((n for n in reversed(self.shape) if n > 1), 1)
+        self.count = output.numel() * cut.height // len(cut.rows) if cut else output.numel()
+        self._counted = output.numel() if cut and cut.is_drawn else self.count  # for the shares
         self.limit = self.limit_after(MOST_RUNS)
         self.has_ties = False  # whether runs with the ties moved were needed
         self._sample = sample(len(self.true), _SAMPLE)
@@ -49,7 +51,7 @@ class Scatter:
 
     def limit_after(self, runs: int) -> float:
         """Student's quantile, as the deviations are estimates, shared out among the outputs."""
-        return math.sqrt(runs * ((len(self.true) / _CHANCE) ** (2 / runs) - 1))
+        return math.sqrt(runs * ((self.count / _CHANCE) ** (2 / runs) - 1))
 
     def add_noisy(self, values: Tensor) -> None:
         errors = gap(values.double().flatten(), self.true)
@@ -79,9 +81,13 @@ class Scatter:
         self.deviation = smooth.hypot(self._reach / 2) if self.has_ties else smooth
         self.z = distance(self.seen, self.true, self.deviation, self.dtype)
         self.worst, self.objection, self.why_undecided = float(self.z.max()), "", ""
-        if not self.is_wrong:
-            self.objection = self._objection(smooth, coarsest, has_constants)
+        self.is_wrong_together = self.has_slope = False
         if self.share_beyond(self.limit) <= 0.05:
+            objection = self._objection(smooth, coarsest, has_constants)
+            self.is_wrong_together, self.objection = (
+                bool(objection),
+                "" if self.is_wrong else objection,
+            )
             self.why_undecided = self._why_undecided(smooth)
 
     @property
@@ -89,26 +95,33 @@ class Scatter:
         return not self.why_undecided and bool(self.objection or self.worst > self.limit)
 
     @property
-    def is_plainly_right(self) -> bool:
-        """By rounding alone: with no ties, and in an output that need not be exact."""
-        has_doubts = self.is_wrong or self.why_undecided or self.has_ties
-        return not has_doubts and bool(self.deviation.all())
-
-    def has_as_true(self, values: Tensor) -> bool:
-        gaps = distance(values.flatten().double(), self.true, self.deviation, self.dtype)
-        return bool(gaps.max() < 0.1)
+    def is_beyond_all_ties(self) -> bool:
+        """Most values hang on ties, and yet no tie moved any nearly as far as the worst is off."""
+        if not (self.has_ties and self._sampled(self._reach).median() > 0):
+            return False
+        place = int(self.z.numpy().argmax())
+        return self.worst > 3 * self.limit and bool(self._nearest[place] > 3 * self._reach.max())
 
     def share_beyond(self, bar: float) -> float:
-        return np.count_nonzero(self.z.numpy() > bar) / len(self.z) if self.worst > bar else 0.0
+        return np.count_nonzero(self.z.numpy() > bar) / self._counted if self.worst > bar else 0.0
+
+    def to_show(self) -> np.ndarray:
+        """Which outputs a failure counts as wrong, in their shape."""
+        wrong, far = self.z > self.limit, self.share_beyond(4)
+        if self.objection:
+            wrong = self.seen != self.rounded(self.true)
+        elif far < 2 * self.share_beyond(self.limit) or far > 1 / 50:
+            wrong = self.z > 4  # they show the pattern better
+        return wrong.view(self.shape).numpy()
 
     def rounded(self, values: Tensor) -> Tensor:
         return values.to(self.dtype).double() if is_real(self.dtype) else values
 
-    def part(self, cut: Callable[[Tensor], Tensor]) -> "Scatter":
+    def part(self, cut: Cut) -> "Scatter":
         """The scores of some outputs."""
         part, whole = copy.copy(self), (self.seen, self.true, self.deviation, self.z)
         part.seen, part.true, part.deviation, part.z = (
-            cut(x.view(self.shape)).flatten() for x in whole
+            cut.of(x.view(self.shape)).flatten() for x in whole
         )
         return part
 
@@ -125,7 +138,7 @@ class Scatter:
         if not usual:
             variance.nan_to_num_(0, 0)
         torch.maximum(rows, variance.mean(1, True), out=variance)
-        return self._with_last_rounding(variance.view(-1).div_(runs), self.true).sqrt_()
+        return rooted(self._with_last_rounding(variance.view(-1).div_(runs), self.true))
 
     def _with_last_rounding(self, variance: Tensor, true: Tensor) -> Tensor:
         if is_real(self.dtype):
@@ -140,9 +153,11 @@ class Scatter:
         runs = torch.stack(self._errors)
         if self._jumps:
             runs += torch.stack(self._jumps)[torch.arange(len(runs)) % len(self._jumps)]
-        whole = self.deviation, self.true, self.seen, smooth
-        unit, true, seen, smooth = map(self._sampled, whole)
-        if not (is_usable := (unit > 0) & (unit + true + seen).isfinite()).all():
+        whole = self.deviation, self.true, self.seen, smooth, self.z
+        unit, true, seen, smooth, z = map(self._sampled, whole)
+        if not (
+            is_usable := (unit > 0) & (z <= self.limit) & (unit + true + seen).isfinite()
+        ).all():
             parts = unit, true, seen, smooth, runs
             unit, true, seen, smooth, runs = (x[..., is_usable] for x in parts)
         if not (distinct := len(np.unique(true))):  # equal outputs err alike, and so count once
@@ -164,6 +179,7 @@ class Scatter:
             if not has_constants and _root_mean_square(errors - slope * x) < 1.15 * last:
                 least = _LEAST_CLEAN_SLOPE * torch.finfo(coarsest).eps
             if abs(slope) > math.hypot(least, _STANDARD_ERRORS * chance):
+                self.has_slope = True
                 return too_large_or_small(slope)
 
         # A row's deviation stands in for steps that only the kernel has.
@@ -182,17 +198,21 @@ class Scatter:
         usual = _upper_decile(true.abs())
         if not (usual or is_wrong or self.true.isfinite().any()) and self.true.isnan().any():
             return "the reference itself gives nothing but NaN"
-        sizes = _finite(self.true).abs().view(-1, self.width)
-        least = 8 * torch.finfo(self.dtype).tiny if is_real(self.dtype) else 0
-        loose = sizes.clamp_(min=sizes.mean(1, True).clamp_(min=max(usual, least))).view(-1)
+        least = max(usual, 8 * torch.finfo(self.dtype).tiny if is_real(self.dtype) else 0)
+        means = _finite(self.true).view(-1, self.width).abs().mean(1).clamp_(min=least)
+
+        def loose_at(places: Tensor) -> Tensor:
+            return _LOOSE * _finite(self.true[places]).abs().maximum(means[places // self.width])
+
         is_by_ties = self.has_ties and not is_wrong
-        if is_by_ties and (self._nearest > (_LOOSE * loose).maximum(self.limit * smooth)).any():
+        apart = (self._nearest > self.limit * smooth).nonzero()[:, 0] if is_by_ties else None
+        if apart is not None and (self._nearest[apart] > loose_at(apart)).any():
             return (
                 "some of its values hang on ties that may go either way, and none of the ways that "
                 "were tried gives them. Pass the kernel's own choices, such as its indices or "
                 "codes, as operands"
             )
-        loose = _LOOSE * self._sampled(loose)
+        loose = loose_at(self._sample)
         if self._jumps and (torch.stack(self._jumps).abs() > loose).double().mean() > 1 / 4:
             return "the reference is too discontinuous: rounding alone decides many of its values"
         # Some loose outputs do no harm, if the kernel's are near the true ones all the same.
@@ -206,12 +226,6 @@ class Scatter:
                 "Use tamer operands, or a wider type"
             )
         return ""
-
-
-@lru_cache(16)
-def sample(count: int, most: int) -> Tensor:
-    picks = np.random.default_rng(0).choice(count, min(count, most), replace=False)
-    return torch.from_numpy(np.sort(picks))
 
 
 def gap(values: Tensor, others: Tensor) -> Tensor:

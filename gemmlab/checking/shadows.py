@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
-from gemmlab.checking.steps import is_code, is_float
+from gemmlab.checking.steps import is_code, is_float, widened
 
 
 @dataclass
@@ -45,8 +45,9 @@ class Shadows:
     def of(self, x: Tensor) -> Shadow:
         storage, dtype = x.untyped_storage(), x.dtype.to_real()
         shadow = self._shadows.get(storage)
-        if shadow is None or len(shadow.values) != storage.nbytes() // dtype.itemsize:
-            values = x.new_empty(0, dtype=dtype).set_(storage).to(torch.float64, copy=True)
+        if shadow is None or shadow.values.numel() != storage.nbytes() // dtype.itemsize:
+            values = x.new_empty(0, dtype=dtype).set_(storage)
+            values = values.clone() if dtype == torch.float64 else widened(values)
             shadow = Shadow(values, 0.0, dtype.itemsize < 4, dtype if is_code(dtype) else None)
             self._shadows[storage] = shadow
         return shadow

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gemmlab.checking.reruns import Reruns, Step
 from gemmlab.checking.residual import one_of, times, with_advice
-from gemmlab.checking.scatter import Scatter, distance, sample
-from gemmlab.checking.steps import HALVES, PRODUCTS, adds_rows, name_of, rounding_error
+from gemmlab.checking.scatter import Scatter, distance
+from gemmlab.checking.steps import HALVES, PRODUCTS, adds_rows, name_of, rounding_error, sample
 from gemmlab.errors import NotModelledError
 from gemmlab.wording import join
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,16 +70,24 @@ def traits_of(func: Any) -> Traits:
 
 
 def tensors_among(values: Any) -> list[Tensor]:
-    nested = (x if isinstance(x, list | tuple) else [x] for x in values)
+    nested = [x if isinstance(x, (list, tuple)) else [x] for x in values]
     return [x for some in nested for x in some if isinstance(x, Tensor)]
 
 
 def mapped(change: Callable[[Any], Any], x: Any, kinds: Any = Tensor) -> Any:
+    if isinstance(x, kinds):
+        return change(x)
     if type(x) in (list, tuple):
-        return type(x)(mapped(change, part, kinds) for part in x)
+        return type(x)([mapped(change, part, kinds) for part in x])
     if type(x) is dict:
         return {key: mapped(change, part, kinds) for key, part in x.items()}
-    return change(x) if isinstance(x, kinds) else x
+    return x
+
+
+@lru_cache(16)
+def sample(count: int, most: int) -> Tensor:
+    picks = np.random.default_rng(0).choice(count, min(count, most), replace=False)
+    return torch.from_numpy(np.sort(picks))
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -96,6 +105,24 @@ def is_code(dtype: torch.dtype) -> bool:
 def is_real(dtype: torch.dtype) -> bool:
     """Whether it stands for real numbers. FP8 values are codes, which the reference means."""
     return dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float64. For FP8 on a CPU, a table takes a third of the time of torch's cast."""
+    if not is_code(x.dtype):
+        return x.double()
+    table = torch.arange(256, dtype=torch.uint8, device=x.device).view(x.dtype).double()
+    codes = x.view(torch.uint8).int()
+    values = table.index_select(0, codes.as_strided([x.numel()], [1]))
+    return values.as_strided(codes.shape, codes.stride())
+
+
+def rooted(x: Tensor) -> Tensor:
+    """The square roots, in place. On AMD's CPUs, NumPy takes a third of torch's time."""
+    if not x.is_cpu:
+        return x.sqrt_()
+    np.sqrt(values := x.numpy(), out=values)
+    return x
 
 
 def deciding_position(func: Any, dtype: torch.dtype, kwargs: dict[str, Any]) -> int | None:

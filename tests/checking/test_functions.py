@@ -386,7 +386,7 @@ def test_a_large_output_takes_few_whole_runs_and_its_cause_is_sought_on_some_row
         return F.silu(x) * w
 
     passes(F.silu(x) * w, x, w, op=op)
-    assert heights == [256] * 3
+    assert heights == [256, 64, 64, 64]
     assert "another activation, gelu" in fails(F.gelu(x) * w, x, w, op=op)
     assert heights.count(256) <= 8
     out = F.silu(x) * w
@@ -521,7 +521,7 @@ def test_rows_that_are_plainly_right_take_no_runs_and_hide_no_fault():
         return F.silu(x)
 
     passes(out := F.silu(x), x, op=op)
-    assert heights == [1024, 128, 128, 128]
+    assert heights == [1024, 32, 32, 32]
     for row in (1, 2, 1023):
         assert f"row {row}," in fails(out.index_fill(0, torch.tensor(row), math.nan), x, op=op)
     out[5, x[5].argmax()] *= 1.1
