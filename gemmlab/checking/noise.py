@@ -204,9 +204,13 @@ class Noise:
             return func(*args, **kwargs).abs_()
 
         more: Any = 0.0
-        if stored in HALVES and ((counts := of_each(torch.ones_like)) > 2).any():
-            partials = ((counts - 2).clamp_(min=0) / 2 * of_each(torch.square)).nan_to_num_(0, 0)
-            more = partials.sqrt_() * self.uniform(counts) * rounding_error(stored)
+        if stored in HALVES and (counts := of_each(torch.ones_like)).any():
+            weight = of_each(self.signs).square_().sum() / counts.sum()  # of a term, as in a mean
+            if ((counts := counts.div_(weight).sub_(2)) > 0.5).any():
+                # The partial sums wander about a line from zero to the whole sum.
+                squares = of_each(torch.square) * weight + of_each(torch.clone).square_()
+                partials = (counts.clamp_(min=0) / 2 * squares).nan_to_num_(0, 0)
+                more = partials.sqrt_() * self.uniform(counts) * rounding_error(stored)
         old, result = wide[0].clone(), func(*wide, **kwargs)
         noisy = self._round(result + more, stored, size)
         return result.copy_(noisy.where(result != old, old) if old.shape == noisy.shape else noisy)

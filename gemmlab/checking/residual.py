@@ -64,7 +64,7 @@ def describe(
     """Sentences on the wrong outputs. `wrong` is flat, has the `shape`, or is some matrices."""
     matrices = wrong if wrong.ndim == 3 else wrong.reshape(-1, *(1, 1, *shape)[-2:])
     lines = [f"Each alone could be right, but together {objection}."] if objection else []
-    is_vector = len(shape) == 1 and not wrong.all()
+    is_vector = len(shape) == 1 and len(_filled(_hit(wrong.ravel(), 0), wrong.size)) < wrong.size
     where = _indices("position", _hit(wrong.ravel(), 0), wrong.size) if is_vector else ""
     lines.append(f"Where: {where or locate(matrices).text}.")
     for axis, size in enumerate(shape[:-2]) if len(shape) > 3 else ():

@@ -16,10 +16,9 @@ from gemmlab.batches import blocks_of
 from gemmlab.checking.steps import is_real, rounding_error, sample, widened
 
 _DRAWN, _LEAST_DRAWN = 1 << 14, 32  # outputs, and rows, that are drawn to stand for all
-_MOST_DRAWN, _MOST_DOUBTED = 1 / 4, 1 / 2  # of the rows
+_MOST_DRAWN, _MOST_DOUBTED, _MOST_WRONG = 1 / 4, 1 / 2, 1 / 8  # of the rows
 _BLOCK = 1 << 16  # outputs, that are compared at once
 _SEARCHED, _LEAST_SEARCHED = 1 << 12, 32  # outputs, in which a cause is sought
-_WORST = 4  # rows, on which a failure is confirmed
 _PLAINLY_RIGHT = 7  # deviations of the last rounding: below the limit for so many outputs
 
 
@@ -58,10 +57,10 @@ class Cut(NamedTuple):
     def is_typical(self, wrong: np.ndarray) -> bool:
         """Whether these rows show where all are wrong: most are, from end to end, in no tiles."""
         lines = np.moveaxis(wrong, self.axis, 0).reshape(len(self.rows), -1)
-        lines = lines[:, lines.any(0)]
+        is_hit, lines = lines.sum(1) > 0, lines[:, lines.any(0)]
+        least = 1 if wrong.ndim > 3 else 0.75  # `describe` closes gaps only on the last three axes
+        is_all_over = is_hit[0] and is_hit[-3:].any() and is_hit.mean() >= least
         is_in_runs = (lines[:, 1:] & lines[:, :-1]).sum() > 0.8 * lines.sum()
-        is_hit = lines.sum(1) > 0
-        is_all_over = is_hit[0] and is_hit[-3:].any() and is_hit.mean() >= 0.75
         return bool(is_all_over and (lines[is_hit].mean() > 0.6 or not is_in_runs))
 
 
@@ -75,10 +74,10 @@ def drawn(seen: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> Cut | None:
     rows = sample(height, max(_DRAWN // size, _LEAST_DRAWN)).clone()
     rows[0] = 0  # so a failure's first value is the first of all
     cut, is_doubted = Cut(first.shape, axis, rows, True), torch.zeros(height, dtype=torch.bool)
-    if len(rows) > _MOST_DRAWN * height or not all(map(cut.applies_to, seen.values())):
+    if len(rows) > _MOST_DRAWN * height or not all(cut.applies_to(x) for x in seen.values()):
         return None
-    for name, x in seen.items():
-        own, right = _in_rows(x, axis), _in_rows(true[name], axis)
+    for name, x in ((name, x) for name, x in seen.items() if x.numel()):
+        own, right = _in_rows(x, axis), _in_rows(true[name].double(), axis)
         for some in blocks_of(height, max(_BLOCK // size, 1)):
             excess = (widened(own[:, some]) - right[:, some]).abs_()
             if is_real(x.dtype):
@@ -91,25 +90,27 @@ def drawn(seen: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> Cut | None:
     return Cut(first.shape, axis, taken, not is_doubted.any(), True)
 
 
-def worst(errors: Tensor) -> Iterator[Cut]:
-    for axis, by_error in _rankings(errors):
-        if len(by_error) >= _WORST * _LEAST_DRAWN:
-            yield Cut(errors.shape, axis, by_error[-_WORST:])
+def beyond(errors: Tensor, limit: float) -> Iterator[Cut]:
+    """The rows with such an error, if they are few."""
+    for axis, largest in _largest_of_rows(errors):
+        if 0 < len(rows := (largest > limit).nonzero()[:, 0]) <= _MOST_WRONG * len(largest):
+            yield Cut(errors.shape, axis, rows)
 
 
 def from_best_to_worst(errors: Tensor) -> Iterator[Cut]:
-    for axis, by_error in _rankings(errors):
+    for axis, largest in _largest_of_rows(errors):
+        by_error = largest.argsort()
         height, size = len(by_error), errors.numel() // len(by_error)
         count = max(min(_SEARCHED // size, height // 4), min(height // 8, 8), 2)
         if count < height and count * size >= _LEAST_SEARCHED:
             yield Cut(errors.shape, axis, by_error[torch.linspace(0, height - 1, count).long()])
 
 
-def _rankings(errors: Tensor) -> Iterator[tuple[int, Tensor]]:
+def _largest_of_rows(errors: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Along a long axis, such as the tokens', and then along a short one, such as the heads'."""
     shape = errors.shape
     for axis in dict.fromkeys([_axis(shape, _LEAST_DRAWN), _axis(shape, 2)]) if shape else ():
-        yield axis, _in_rows(errors, axis).amax((0, 2)).argsort()
+        yield axis, _in_rows(errors, axis).amax((0, 2))
 
 
 def _axis(shape: torch.Size, least: float) -> int:

@@ -30,9 +30,10 @@ _LOOSE = 0.25  # of an output's size: with such a deviation, any value would pas
 class Scatter:
     """The tensors are flat and in float64. `dtype` and `shape` are those of the kernel's output.
 
-    After `score`, `z` has each output's error in its `deviation`s, and `objection` says what is
-    wrong with the errors together. With `why_undecided`, passing means nothing. The outputs
-    may be a `cut` of a whole, which has `count` values.
+    They may be a `cut` of an output that has `count` values. After `score`, `z` has each error in
+    its `deviation`s. If none is too far off alone, `objection` says what is wrong with them
+    together; `is_wrong_together` and `has_slope` say so regardless. With `why_undecided`, passing
+    means nothing.
     """
 
     def __init__(self, output: Tensor, true: Tensor, cut: Cut | None = None) -> None:
@@ -40,7 +41,7 @@ class Scatter:
         self.seen, self.true = widened(output).flatten(), true.double().flatten()
         self.width = next((n for n in reversed(self.shape) if n > 1), 1)
         self.count = output.numel() * cut.height // len(cut.rows) if cut else output.numel()
-        self._counted = output.numel() if cut and cut.is_drawn else self.count  # for the shares
+        self._are_chosen = bool(cut and not cut.is_drawn)  # by their errors, so not typical
         self.limit = self.limit_after(MOST_RUNS)
         self.has_ties = False  # whether runs with the ties moved were needed
         self._sample = sample(len(self.true), _SAMPLE)
@@ -84,10 +85,8 @@ class Scatter:
         self.is_wrong_together = self.has_slope = False
         if self.share_beyond(self.limit) <= 0.05:
             objection = self._objection(smooth, coarsest, has_constants)
-            self.is_wrong_together, self.objection = (
-                bool(objection),
-                "" if self.is_wrong else objection,
-            )
+            self.objection = "" if self.is_wrong else objection
+            self.is_wrong_together = bool(objection) and not self._are_chosen
             self.why_undecided = self._why_undecided(smooth)
 
     @property
@@ -97,13 +96,15 @@ class Scatter:
     @property
     def is_beyond_all_ties(self) -> bool:
         """Most values hang on ties, and yet no tie moved any nearly as far as the worst is off."""
-        if not (self.has_ties and self._sampled(self._reach).median() > 0):
+        if self._are_chosen or not self.has_ties or self.worst <= 3 * self.limit:
             return False
-        place = int(self.z.numpy().argmax())
-        return self.worst > 3 * self.limit and bool(self._nearest[place] > 3 * self._reach.max())
+        is_tied = self._sampled(self._reach) > self._sampled(self.deviation)
+        nearest = self._nearest[int(self.z.numpy().argmax())]
+        return bool(is_tied.double().mean() > 0.5 and nearest > 3 * self._reach.max())
 
     def share_beyond(self, bar: float) -> float:
-        return np.count_nonzero(self.z.numpy() > bar) / self._counted if self.worst > bar else 0.0
+        count = self.count if self._are_chosen else len(self.z)
+        return np.count_nonzero(self.z.numpy() > bar) / count if self.worst > bar else 0.0
 
     def to_show(self) -> np.ndarray:
         """Which outputs a failure counts as wrong, in their shape."""
@@ -179,7 +180,7 @@ class Scatter:
             if not has_constants and _root_mean_square(errors - slope * x) < 1.15 * last:
                 least = _LEAST_CLEAN_SLOPE * torch.finfo(coarsest).eps
             if abs(slope) > math.hypot(least, _STANDARD_ERRORS * chance):
-                self.has_slope = True
+                self.has_slope = not self._are_chosen
                 return too_large_or_small(slope)
 
         # A row's deviation stands in for steps that only the kernel has.

@@ -19,6 +19,7 @@ from gemmlab.errors import NotModelledError
 _STAGES = ((2, 4), (4, 8), (6, 8), (12, 24), (MOST_RUNS, 72))
 _TIE_MOVES = (5, -5, 1, -1, 5, -5, 2.5, -2.5)  # in standard deviations; each pair has one seed
 _LARGE = 1 << 16  # outputs, for which any stage can do
+_MANY = 64  # rows or outputs, of which a share means something
 _ENOUGH_RUNS = 6  # to estimate the deviations of fewer outputs
 _WELL_WITHIN = 1.5  # deviations, within which those pass sooner
 _COSTLY = 1 << 20  # values that the steps make, for which that is worth trying
@@ -154,23 +155,26 @@ class Trial:
         return group
 
     def _confirms(self, name: str, x: Scatter, precision: Precision) -> bool:
-        """Whether an output's worst rows are still wrong after all the runs that they need."""
+        """Whether some wrong rows stay so after all the runs that they need. It updates `x.z`."""
         with suppress(NotModelledError):
-            for cut in rows.worst(x.z.view(x.shape)):
+            for cut in rows.beyond(x.z.view(x.shape), x.limit):
                 if part := self._on(cut):
-                    x = part._scored([name], precision)[name]
-                    return x.is_wrong and not x.objection
+                    y = part._scored([name], precision)[name]
+                    if is_confirmed := y.is_wrong and not y.objection:
+                        z = cut.among_all(y.z.view(y.shape).numpy())
+                        x.z, x.worst = torch.from_numpy(z).flatten(), y.worst
+                    return is_confirmed
         return False
 
 
 def _is_clear(x: Scatter, runs: int, can_jump: bool) -> bool:
     """Whether more runs could not change a failure."""
-    has_many_rows = x.count >= max(_LARGE, 64 * x.width)
+    has_many_rows = x.count >= max(_LARGE, _MANY * x.width)
     if not can_jump and _is_gross(x, runs):
         return True
     if runs < 4 and not has_many_rows:
         return False
-    if has_many_rows and x.is_wrong and (x.is_beyond_all_ties or (x.has_slope and runs >= 4)):
+    if has_many_rows and runs >= 4 and x.is_wrong and (x.has_slope or x.is_beyond_all_ties):
         return True
     if can_jump and has_many_rows and runs >= 12:  # by now, each simple tie has gone both ways
         return bool(x.objection) or x.share_beyond(3 * x.limit) > 0.001
@@ -184,8 +188,9 @@ def _is_clear(x: Scatter, runs: int, can_jump: bool) -> bool:
 
 def _is_gross(x: Scatter, runs: int) -> bool:
     """Too far off for deviations that so few runs have estimated badly."""
-    is_widespread = x.count >= 64 and x.share_beyond(3 * x.limit) > 0.25
-    return x.is_wrong and (is_widespread or x.worst > x.limit_after(runs))
+    is_widespread = x.count >= _MANY and x.share_beyond(3 * x.limit) > 0.25
+    is_placed = x.count < _MANY or runs >= 4  # or right values would be listed beside the wrong
+    return x.is_wrong and (is_widespread or (is_placed and x.worst > x.limit_after(runs)))
 
 
 def _are_alike(some: Tensor, others: Tensor) -> bool:
