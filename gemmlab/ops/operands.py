@@ -32,7 +32,7 @@ from gemmlab.kinds.product import MatrixProduct
 
 _IS_BORROWING: ContextVar[bool] = ContextVar("is borrowing", default=False)
 _SMALL = 1 << 20  # bytes
-_WORTH_KEEPING = range(1 << 24, (1 << 27) + 1)  # bytes
+_WORTH_KEEPING = range(1 << 22, (1 << 27) + 1)  # bytes
 _SPARE: deque[np.ndarray] = deque(maxlen=1)
 
 

@@ -242,16 +242,17 @@ def test_a_few_lines_give_the_bits_of_the_packed_kernels(unit, monkeypatch):
         assert_same_bits(np.where(np.isnan(sums), expected, sums), expected)
         assert_same_bits(chain.run_chain(unit, words(a[:2]), words(b).T, FORMATS), expected[:2])
         assert_same_bits(chain.run_chain(unit, words(b), words(a[:1]).T, FORMATS), expected[:1].T)
-    assert len(used) == 3 * (len(REGIMES) + len(FAMILIES))
+        assert len(used) == 1 + np.isfinite(a[:2]).all() + np.isfinite(a[:1]).all()
+        used.clear()
     assert not np.isnan(dots.against_all(unit, *[words(bf16(np.ones((2, 32))))] * 2)).any()
 
 
-@pytest.mark.parametrize(("first", "runs"), [(1, 2), (np.inf, 1)])
-def test_a_sample_decides_on_the_kernel_for_a_few_lines(first, runs, monkeypatch):
+@pytest.mark.parametrize(("of_x", "of_w", "runs"), [(1, 1, 2), (1, np.inf, 1), (np.inf, 1, 0)])
+def test_a_sample_decides_on_the_kernel_for_a_few_lines(of_x, of_w, runs, monkeypatch):
     monkeypatch.setattr(chain, "_WORTH_A_SAMPLE", 0)
     x, w = torch.ones(1, 256).bfloat16(), torch.ones(300, 256).bfloat16()
-    x[0, 0], used = first, watch(monkeypatch, dots, "against_all")
-    assert (gl.linear(x, w, device="h100").values == 255 + first).all()
+    x[0, 0], w[:, 0], used = of_x, of_w, watch(monkeypatch, dots, "against_all")
+    assert (gl.linear(x, w, device="h100").values == 255 + of_x * of_w).all()
     assert len(used) == runs
 
 

@@ -96,6 +96,8 @@ def _few_lines(
     if not (holds_words(few) and dots.can_read(many) and dots.narrow_powers(unit)):
         return None
     few = np.ascontiguousarray(few)
+    if (few & 0x7FFF).max() >= 0x7F80:  # an infinity or a NaN, which would spoil every lane
+        return None
     if many.size > _WORTH_A_SAMPLE:
         sample = dots.against_all(unit, few, many[:: len(many) // WIDTH][:WIDTH])
         if np.isnan(sample).any(0).mean() > _MOST_GAPS:
