@@ -116,7 +116,9 @@ class Nodes:
             name in _KEEP_COLUMN_ORDER and x.stride()[-2:] == (1, x.shape[-2]) for x in factors
         )
         self._nodes[number] = node._replace(is_by_columns=is_by_columns)
-        needs_none = factors and not any(x.requires_grad for x in factors)  # or torch.func has it
+        # torch.func hides which tensors need gradients, and shows only by turning these hooks off.
+        is_plain = torch._C._autograd._saved_tensors_hooks_is_enabled()
+        needs_none = is_plain and factors and not any(x.requires_grad for x in factors)
         if is_recomputed or needs_none or not torch.is_grad_enabled():
             self._unsure.append(number)
 

@@ -436,6 +436,16 @@ def test_the_function_from_vjp_may_follow_the_block(call):
     assert all(map(torch.equal, backward(y), expected)) and run.products == 6
 
 
+def test_the_function_from_vjp_keeps_its_recipe_from_call_to_call():
+    x, w, g = tensors(16, 32, 16)
+    with gl.emulate("h100", recipe="row"):
+        _, backward = torch.func.vjp(functional.linear, x, w)
+        expected = products(functional.linear, x, w, g)[1:]
+        functional.linear(x, w)  # which forgets the nodes whose backward pass is over
+    for _ in range(2):
+        assert all(map(torch.equal, backward(g), expected))
+
+
 def test_a_late_backward_pass_has_each_blocks_device_and_leaves_the_rest_to_torch():
     x, w, g = tensors(8, 300, 300, torch.float16)
     back = lambda g, device: gl.matmul(g, w, device=device).values  # noqa: E731
