@@ -1,3 +1,5 @@
+"""Fixtures import the report's helpers themselves, as a GPU node lacks their packages."""
+
 import io
 import shutil
 
@@ -6,13 +8,13 @@ from matplotlib.figure import Figure
 
 from gemmlab.validation.upstream import clml, integer_weights, pytorch
 
-from in_process import execute
-from projects import write_notebook, write_report
 from support import ROOT
 
 
 @pytest.fixture
 def project(tmp_path):
+    from projects import write_notebook
+
     root = tmp_path / "my {étude} project"
     shutil.copytree(ROOT / "params", root / "params")
     (root / "notebooks").mkdir()
@@ -25,6 +27,8 @@ def project(tmp_path):
 @pytest.fixture
 def earlier(project):
     """The folder of an earlier report, with a file of the user's in it."""
+    from projects import write_report
+
     write_report(folder := project / "out" / "h100")
     (folder / "notes.txt").write_text("earlier")
     return folder
@@ -46,6 +50,8 @@ def shown(monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch):
     """`gemmlab report` runs its notebooks in this process. Its folders and its cache are real."""
+    from in_process import execute
+
     monkeypatch.setattr("gemmlab.report.tasks.execute", execute)
     monkeypatch.setattr("gemmlab.report.kernel.warm_up", lambda threads: None)
 

@@ -99,7 +99,7 @@ def test_the_gpus_tests_import_only_what_a_node_is_given():
     assert {"test_gpu.py", "test_live.py", "test_convolution.py"} <= {file.name for file in files}
     given = {name.replace("-", "_") for name in node_packages.requirements()}
     needed = {name for file in files for name in imports(file)}
-    assert needed - given - sys.stdlib_module_names <= {"gemmlab", "IPython", "yaml"}
+    assert needed - given - sys.stdlib_module_names <= {"gemmlab", "yaml"}
 
 
 def test_what_a_node_lacks_is_installed_from_wheels_beside_its_own(tmp_path, monkeypatch):

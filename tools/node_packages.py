@@ -14,14 +14,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_THE_NODE = ("torch", "numpy", "numba")
+# No check needs these. pip would also choose papermill's dependencies by its own Python's version.
+FOR_REPORTS = ("ipykernel", "nbformat", "papermill", "pypandoc-binary", "typst")
 NEEDS_TORCH = "mmaemu"  # and nothing else but NumPy
 
 
 def requirements() -> dict[str, str]:
-    """By name: gemmlab's dependencies, and those of the tests that need a GPU."""
+    """By name: what the tests that need a GPU import, through gemmlab or themselves."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     listed = [*project["dependencies"], *project["optional-dependencies"]["gpu-check"]]
-    return {re.split(r"[^\w-]", text)[0]: text for text in listed}
+    by_name = {re.split(r"[^\w-]", text)[0]: text for text in listed}
+    return {name: text for name, text in by_name.items() if name not in FOR_REPORTS}
 
 
 def download(wheels: Path, python: str, cpu: str) -> int:
