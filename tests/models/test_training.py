@@ -438,8 +438,10 @@ def test_the_function_from_vjp_may_follow_the_block(call):
 
 def test_the_function_from_vjp_keeps_its_recipe_from_call_to_call():
     x, w, g = tensors(16, 32, 16)
+    model = nn.Linear(32, 16, bias=False)
+    call = lambda x, w: torch.func.functional_call(model, {"weight": w}, x)  # noqa: E731
     with gl.emulate("h100", recipe="row"):
-        _, backward = torch.func.vjp(functional.linear, x, w)
+        _, backward = torch.func.vjp(call, x, w)
         expected = products(functional.linear, x, w, g)[1:]
         functional.linear(x, w)  # which forgets the nodes whose backward pass is over
     for _ in range(2):
