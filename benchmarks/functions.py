@@ -120,6 +120,18 @@ def quantised(x: torch.Tensor) -> torch.Tensor:
     return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
+def enlarged(out: torch.Tensor) -> torch.Tensor:
+    return 1.03 * out
+
+
+def mirrored(out: torch.Tensor) -> torch.Tensor:
+    return out.fliplr() if out.ndim else out
+
+
+def with_a_row_lost(out: torch.Tensor) -> torch.Tensor:
+    return out.index_fill(-2, torch.tensor(5), 0) if out.ndim else out
+
+
 def timings() -> None:
     draw = Draw(torch.bfloat16, 0)
     heads = [draw(4, 512, 64) for _ in range(4)]
@@ -138,13 +150,14 @@ def timings() -> None:
         x, weight = draw(rows, width), draw(width)
         cases.append((f"RMS norm, {rows}×{width}", rms_norm, [x, weight]))
         cases.append((f"SiLU alone, {rows}×{width}", F.silu, [x]))
-    print("CPU time over the float64 reference's: to pass; to fail by 3%; to fail with no cause")
+    print("CPU time over the float64 reference's: to pass; to fail by 3%; all over; in one row")
     for name, function, operands in cases:
         with InDouble():
             reference = cpu_seconds(partial(function, *(x.double() for x in operands)), 3)
         out, repeats = function(*operands), 2 if reference > 0.02 else 3
-        changes = torch.clone, lambda x: 1.03 * x, lambda x: x.fliplr() if x.ndim else x
-        outputs = (tree_map(change, out) for change in changes)
+        outputs = (
+            tree_map(change, out) for change in (torch.clone, enlarged, mirrored, with_a_row_lost)
+        )
         times = [cpu_seconds(partial(message, x, function, operands), repeats) for x in outputs]
         ratios = "; ".join(f"{seconds / reference:.0f}" for seconds in times)
         print(f"{name}, {1e3 * reference:.2f} ms: {ratios} (a pass takes {1e3 * times[0]:.0f} ms)")
