@@ -48,9 +48,8 @@ class Cut(NamedTuple):
 
     def among_all(self, part: np.ndarray) -> np.ndarray:
         """With zeros in the other rows."""
-        whole = np.zeros_like(
-            part, shape=(*part.shape[: self.axis], self.height, *part.shape[self.axis + 1 :])
-        )
+        shape = *part.shape[: self.axis], self.height, *part.shape[self.axis + 1 :]
+        whole = np.zeros(shape, part.dtype)
         whole.swapaxes(0, self.axis)[self.rows.numpy()] = part.swapaxes(0, self.axis)
         return whole
 

@@ -155,6 +155,7 @@ class CauseSearch:
         """Its errors are roundings, so they count as predicted once half of them are."""
         errors, sizes = (x[self.is_wrong].abs() for x in (self.seen - self.true, self.true))
         is_gross = errors.nanmedian() > sizes.nanmedian() > 0
+        is_gross |= (self.seen[self.z > 4] == 0).double().mean() > 0.9  # they were not written
         for keyword, cause, indices, change in () if is_gross else _cheap(self.reruns.steps):
             if (values := self._edited(indices, change)) is None:
                 continue
