@@ -117,7 +117,7 @@ class Nodes:
         )
         self._nodes[number] = node._replace(is_by_columns=is_by_columns)
         # torch.func hides which tensors need gradients, and shows only by turning these hooks off.
-        is_plain = torch._C._autograd._saved_tensors_hooks_is_enabled()
+        is_plain = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         needs_none = is_plain and factors and not any(x.requires_grad for x in factors)
         if is_recomputed or needs_none or not torch.is_grad_enabled():
             self._unsure.append(number)
