@@ -183,8 +183,8 @@ def emulate(
         Keep every product's errors, at several times the cost.
     seed : int
         Of stochastic rounding, which also depends on the layer, its step, the element's index, and
-        the model and input that the run began with. Steps and delayed scales go on if the returned
-        object is entered again.
+        the weights that the run began with. Steps and delayed scales go on if the returned object
+        is entered again.
 
     Returns
     -------

@@ -64,7 +64,7 @@ class LayerRecipes:
         self._chosen: dict[tuple[LayerName, bool], Recipe | None] = {}
         self._kept: WeakKeyDictionary[Any, dict[Any, tuple[int, Any]]] = WeakKeyDictionary()
         self._histories = WeakIdKeyDictionary()
-        self._start: int | None = None
+        self._trained: str | None = None  # digests of the trainable weights, as the run found them
 
     def choose(self, layer: LayerName, convolves: bool = False) -> Recipe | None:
         """Of the patterns that match, that with the most literal characters, and then the first.
@@ -106,14 +106,16 @@ class LayerRecipes:
     ) -> Step:
         """For the matrix w in the weight. One that is computed anew goes by its layer.
 
-        The seeds hold the run's first input and the model that it began with. So even a frozen
-        layer draws new chances in each step's new run, while a repeated experiment repeats them.
+        A frozen layer's own weight never changes, so its seeds hold the weights that are trained.
+        It then draws new chances even if each step has a new run.
         """
-        if self._start is None:
-            given = [x, *filter(holds_numbers, layers.trainable())]
-            self._start = sum(_digest(tensor.contiguous()) for tensor in given)
         owner, offset = weight.parameter, layers.offset(w) - layers.offset(weight.parameter)
-        label = f"{self.seed} {self._start} {weight.layer} {offset}"
+        label = f"{self.seed} {weight.layer} {offset}"
+        if isinstance(owner, nn.Parameter) and not owner.requires_grad:
+            if self._trained is None:
+                trained = filter(holds_numbers, layers.trainable())
+                self._trained = "".join(f" {_digest(x.contiguous())}" for x in trained)
+            label += self._trained
         is_lasting = isinstance(owner, nn.Parameter) or (owner.is_leaf and owner.requires_grad)
         histories = self._histories.setdefault(owner if is_lasting else self, {})
         if (key := (label, owner.shape)) not in histories:

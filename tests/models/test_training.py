@@ -284,7 +284,7 @@ def test_stochastic_gradients_are_unbiased_and_depend_on_the_seed_the_layer_and_
     assert 0.08 < errors.mean(0).norm() / errors[0].norm() < 0.125  # it falls as the root of 100
 
     def gradients(seed):
-        model = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(2))
+        model = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
         model[0].weight = model[1].weight = w
         with gl.emulate("b200", recipe="te_nvfp4", seed=seed):
             return [torch.autograd.grad(layer(x), x, g)[0] for layer in model]
@@ -524,7 +524,7 @@ def test_a_new_block_for_each_step_draws_new_chances():
     assert not weight_gradient(layer).equal(first) and weight_gradient(untrained).equal(first)
 
 
-def test_a_frozen_layer_draws_new_chances_when_the_model_or_the_batch_changes():
+def test_a_frozen_layer_draws_new_chances_only_when_the_trained_weights_change():
     def input_gradient(x):
         with gl.emulate("b200", recipe="te_nvfp4"):
             return torch.autograd.grad(model[0](x.requires_grad_()), x, g)[0]
@@ -532,7 +532,7 @@ def test_a_frozen_layer_draws_new_chances_when_the_model_or_the_batch_changes():
     x, _, g = tensors(16, 16, 16)
     model = nn.Sequential(nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16))
     first = input_gradient(x)  # which depends on neither, but for its chances
-    assert input_gradient(x).equal(first) and not input_gradient(x.detach() + 1).equal(first)
+    assert input_gradient(x.detach() + 1).equal(first)
     model[1].weight.data += 1
     assert not input_gradient(x).equal(first)
 
