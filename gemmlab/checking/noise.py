@@ -23,6 +23,11 @@ _SIDE = 12  # of the outputs of a product that are emulated
 _CHUNK = 1 << 16  # values that take their noise at once
 _MASKED = -1e38  # a score below it is the least number of its type
 _AT_MOST_ONE = ("sigmoid", "tanh", "erf", "_softmax", "_safe_softmax", "sin", "cos")
+# These multiply their first argument by a term such as 1 + erf(x) or 1 - tanh²(x). However small
+# that is, it errs by so many roundings of 1.
+_CANCELS = {"gelu": 3, "gelu_backward": 6}
+# Kernels round a multiple of the argument first, as in exp2(x·log₂e).
+_SCALES_FIRST = ("exp", "expm1", "sigmoid", "silu", "softplus", "erfc", "sinc", "special_log_ndtr")
 _SCATTERS = re.compile(r"index_add|scatter_(add|reduce)|_?index_put.*|_?embedding.*backward")
 
 
@@ -78,13 +83,17 @@ class Noise:
 
         size = rounding_error(stored)
         if traits.is_pointwise:
+            lost = self._cancelled(name, wide[0]) if precision and name in _CANCELS else None
+            if name in _SCALES_FIRST and precision and stored not in HALVES and not before:
+                scaled = wide[0] if traits.written else wide[0].clone()
+                wide = [self._round(scaled, torch.float64, size), *wide[1:]]
             result = func(*wide, **kwargs)
+            result = result if lost is None else result.add_(lost)
             if name in steps.ARITHMETIC and not before and fits(result, dtype):
                 return result  # such as 1 - mask
             # Kernels approximate exp and the like, and take an activation in several steps.
             size *= 2 if stored not in HALVES else 1
             size *= 1 if name in steps.ARITHMETIC else 1.5 if stored in HALVES else 2
-            size *= 3 if name == "gelu_backward" and stored not in HALVES else 1  # 1 - tanh²
         elif precision:
             result, size = self._sum(func, args, wide, kwargs, stored)
         else:
@@ -95,6 +104,11 @@ class Noise:
             if precision and name in _AT_MOST_ONE and not x.is_complex():
                 x.clamp_(-1, 1)
         return result
+
+    def _cancelled(self, name: str, factor: Tensor) -> Tensor:
+        assert self.precision
+        size = _CANCELS[name] * rounding_error(self.precision.wide)
+        return self._round(factor.clone(), torch.float64, size).sub_(factor).nan_to_num_(0, 0, 0)
 
     def _sum(
         self, func: Any, args: Any, wide: list[Any], kwargs: dict[str, Any], stored: torch.dtype
@@ -147,6 +161,8 @@ class Noise:
         made = steps.tensors_among([result := func(*wide, **kwargs)])
         for x in made if bias else ():
             x *= 1 + bias * self._rng.choice([-1, 1])
+        if name == "logsumexp" and stored == args[0].dtype:  # torch stores the logarithm first
+            result += self.uniform(result) * size * math.log(max(terms, 1))
         is_by_row = name.endswith(("softmax", "layer_norm", "_softmax_backward_data"))
         if is_by_row and made[0].ndim and made[0].numel():
             self._add_by_row(name, wide, made[0], rounding_error(stored))

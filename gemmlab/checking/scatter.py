@@ -108,12 +108,15 @@ class Scatter:
 
     def to_show(self) -> np.ndarray:
         """Which outputs a failure counts as wrong, in their shape."""
-        wrong, far = self.z > self.limit, self.share_beyond(4)
         if self.objection:
-            wrong = self.seen != self.rounded(self.true)
-        elif far < 2 * self.share_beyond(self.limit) or far > 1 / 50:
-            wrong = self.z > 4  # they show the pattern better
-        return wrong.view(self.shape).numpy()
+            return (self.seen != self.rounded(self.true)).view(self.shape).numpy()
+        sure, far = ((self.z > bar).view(-1, self.width).numpy() for bar in (self.limit, 4))
+        if self.share_beyond(4) > 1 / 50:
+            return far.reshape(self.shape)  # they show the pattern better
+        for axis in (0, 1):  # a few right values are as far off, in any row and column
+            is_hit = sure.any(axis, keepdims=True)
+            far &= is_hit | (is_hit.mean() > 0.5)
+        return (far if far.sum() < 2 * sure.sum() else sure).reshape(self.shape)
 
     def rounded(self, values: Tensor) -> Tensor:
         return values.to(self.dtype).double() if is_real(self.dtype) else values

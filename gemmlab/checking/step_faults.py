@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -364,8 +364,11 @@ def _accumulated(terms: Any, half: torch.dtype) -> Tensor:
 
 
 def _running_sum(
-    half: torch.dtype, chains: int, func: Any, x: Tensor, axes: list[int], *rest: Any, **named: Any
+    half: torch.dtype, chains: int, func: Any, x: Tensor, axes: Any, *rest: Any, **named: Any
 ) -> Tensor:
+    if isinstance(axes, int):  # cumsum, which gives every partial sum
+        sums = accumulate(x.float().unbind(axes), lambda total, row: (total + row).to(half).float())
+        return torch.stack(list(sums), axes).double()
     rows = x.movedim(axes, list(range(len(axes)))).flatten(0, len(axes) - 1)
     total = torch.stack([_accumulated(chain, half) for chain in rows.chunk(chains)]).sum(0)
     return total.view_as(func(x, axes, *rest, **named))

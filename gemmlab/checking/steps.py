@@ -147,7 +147,9 @@ def axis_of_choice(func: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
 
 
 def adds_rows(name: str, args: Any) -> bool:
-    """Whether it is a sum over rows, as a weight's gradient is, and not along each."""
+    """Whether it is a running sum, or one over rows, as a weight's gradient is."""
+    if name == "cumsum":
+        return True
     axes = args[1] if name == "sum" and args[1:] and args[0].ndim else None
     return bool(axes) and all((axis + 1) % args[0].ndim for axis in axes or ())
 

@@ -1,6 +1,7 @@
 """What a failure against a torch reference says, and which cause it names."""
 
 import re
+from itertools import accumulate
 
 import pytest
 import torch
@@ -130,3 +131,18 @@ def test_a_vector_is_described_by_its_positions_and_slips_get_their_cause():
         passes(out, x, op=x.exp())
     with pytest.raises(gl.InputError, match="leave atol out"):
         passes(out, x, op=torch.exp, atol=1e-3)
+
+
+def test_a_scan_in_16_bits_is_named_and_passes_with_its_keyword():
+    (x,), scan = randn((512, 32), dtype=BF16), lambda x: x.cumsum(0)
+    out = torch.stack(list(accumulate(x)))
+    assert "one by one to a bfloat16 sum" in fails(out, x, op=scan)
+    passes(out, x, op=scan, allow_16_bit_partials=True)
+
+
+def test_no_right_value_is_listed_beside_a_wrong_tile():
+    x, w = randn((384, 384), (384, 384))
+    op = lambda x, w: F.silu(x @ w / 8)  # noqa: E731
+    out = op(x, w)
+    out[-16:, -16:] *= 0.95
+    assert "tile: rows 368 to 383, columns 368 to 383" in fails(out, x, w, op=op)

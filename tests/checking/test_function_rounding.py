@@ -174,3 +174,26 @@ def test_the_gradient_of_a_mean_of_embeddings_may_store_each_partial_sum(dtype):
     ids = torch.arange(32 * 7).view(32, 7) % 50
     passes(op(table, grad, ids=ids), table, grad, op=op, ids=ids)
     fails(op(table, grad, ids=ids[:, 1:]), table, grad, op=op, ids=ids)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+@pytest.mark.parametrize("mean", [0, -4])
+def test_torchs_gelu_passes_where_its_terms_cancel(form, mean):
+    x, grad = randn((256, 512), (256, 512))
+    x, gelu = x + mean, lambda x: F.gelu(x, approximate=form)
+    passes(gelu(x), x, op=gelu)
+    passes(gradients(gelu)(x, grad), x, grad, op=gradients(gelu))
+    fails(gelu(x + 1e-3), x, op=gelu)
+
+
+def test_exp_may_be_a_power_of_two_as_it_is_in_triton():
+    x = randn((64, 256))[0] - 40
+    passes(torch.exp2(x * math.log2(math.e)), x, op=torch.exp)
+    passes(1 / (1 + torch.exp2(x * -math.log2(math.e))), x, op=lambda x: x.clone().sigmoid_())
+    fails(torch.exp2(x * 1.4427), x, op=torch.exp)
+
+
+def test_torchs_16_bit_log_sum_exp_passes_where_it_is_small():
+    x, op = (randn((128, 256))[0] - 5).to(BF16), lambda x: x.logsumexp(-1)
+    passes(op(x), x, op=op)
+    fails(op(x) + 0.2, x, op=op)
