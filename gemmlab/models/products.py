@@ -192,6 +192,13 @@ class ProductRunner:
                 self._node = Node(layer=layer.path, recipe=recipe, is_weight_first=is_weight_first)
         elif self._node.layer is not None and not convolves:
             self.product, is_weight_first = self.state.nodes.gradient(self._node, self.factors)
+            recipe = self._node.recipe
+            if not self.product and recipe and (recipe.input_gradient or recipe.weight_gradient):
+                self.must_fail = True
+                raise InputError(
+                    f"the recipe {recipe} cannot tell this layer's two gradients apart, as under "
+                    "torch.vmap over one sample: leave vmap out, or use backward=false"
+                )
         if self.product:
             self._casts = getattr(self._node.recipe, self.product, None)
             self._given[self.product] = self._casts

@@ -18,6 +18,7 @@ _OPERANDS = {
 }
 _STEPS_KEPT = 1024  # of each layer, for a recomputation to find
 _NODES_KEPT = 1 << 17  # whose backward pass has not run
+_TRANSFORMS = 3  # of torch.func, one inside another
 _KEEP_COLUMN_ORDER = ("mm", "addmm", "_grouped_mm")
 
 
@@ -118,6 +119,8 @@ class Nodes:
         self._nodes[number] = node._replace(is_by_columns=is_by_columns)
         # torch.func hides which tensors need gradients, and shows only by turning these hooks off.
         is_plain = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+        for earlier in () if is_plain else range(number - _TRANSFORMS, number):
+            self._nodes.setdefault(earlier, self._nodes[number])  # each makes a node of its own
         needs_none = is_plain and factors and not any(x.requires_grad for x in factors)
         if is_recomputed or needs_none or not torch.is_grad_enabled():
             self._unsure.append(number)

@@ -134,12 +134,19 @@ def test_the_gradients_are_told_apart_however_a_square_layer_is_written(call, la
         assert_same_bits(*pair)
 
 
-def test_torch_func_gets_the_same_gradients():
-    x, w, g = tensors(16, 32, 16)
-    model = nn.Linear(32, 16, bias=False)
+@pytest.mark.parametrize("form", [torch.Tensor.detach, lambda x: x])
+def test_torch_func_gets_the_same_gradients(form):
+    x = tensors(16, 32, 16)[0].view(2, 8, 32)
+    model = nn.Sequential(nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 16))
+    given = {name: form(x) for name, x in model.named_parameters()}
+    loss = lambda given, x: torch.func.functional_call(model, given, x).square().sum()  # noqa: E731
+    by_sample = torch.vmap(torch.func.grad(loss), (None, 0))
     with gl.emulate("h100", recipe="row"):
-        total = lambda w: (torch.func.functional_call(model, {"weight": w}, x) * g).sum()  # noqa: E731
-        assert_same_bits(torch.func.grad(total)(w), products(functional.linear, x, w, g)[2])
+        model(x[0]).square().sum().backward()
+        assert_same_bits(torch.func.grad(loss)(given, x[0])["0.weight"].data, model[0].weight.grad)
+        assert_same_bits(by_sample(given, x)["0.weight"][0].data, model[0].weight.grad)
+        with pytest.raises(gl.InputError, match="vmap over one sample"):
+            by_sample(given, x[:1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
