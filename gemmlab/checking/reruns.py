@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemmlab.checking import steps
+from gemmlab.checking.fused_steps import IN_PLAIN_STEPS
 from gemmlab.checking.noise import Noise, Precision
 from gemmlab.checking.shadows import Shadow, Shadows
 from gemmlab.checking.steps import Traits, is_code, is_float, is_real, mapped, tensors_among
@@ -129,15 +130,10 @@ class Reruns(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, steps.traits_of(func)
-        if traits.name == "_grouped_mm":  # it has no float64 form
+        # In inference mode, linear and the like arrive whole too.
+        if in_parts := IN_PLAIN_STEPS.get(traits.name, traits.has_parts and func.decompose):
             with self:
-                return steps.grouped_product(*args, **kwargs)
-        if traits.name == "native_layer_norm_backward" and any(args[-1][1:]):
-            with self:
-                return steps.layer_norm_gradients(*args)
-        if traits.has_parts:  # in inference mode, linear and the like arrive whole
-            with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                if (result := in_parts(*args, **kwargs)) is not NotImplemented:
                     return result
         if traits.is_view:
             return func(*args, **kwargs)
@@ -211,7 +207,7 @@ class Reruns(TorchDispatchMode):
                 result = self._decide(func, wide_args, wide_kwargs, position, made, dtype)
             else:
                 result = self._noise.compute(func, args, wide_args, wide_kwargs, made, dtype)
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise NotModelledError(
                 f"its step {traits.name} fails in float64 ({first_line(error)})"
             ) from error

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -173,31 +172,3 @@ def fits(x: Tensor, dtype: torch.dtype) -> bool:
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
     return max(dtypes, key=rounding_error)
-
-
-def grouped_product(
-    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
-) -> Tensor:
-    """torch._grouped_mm in plain products. The offsets cut the operands that are matrices."""
-    if offs is None:
-        return torch.bmm(a, b).to(out_dtype or a.dtype)
-    ends = offs.tolist()
-    parts = [slice(*x) for x in pairwise([0, *ends])]
-    if a.ndim == b.ndim:
-        return torch.stack([a[:, ks].mm(b[ks]) for ks in parts]).to(out_dtype or a.dtype)
-    if a.ndim == 3:
-        return grouped_product(b.mT, a.mT, offs, bias, out_dtype).mT
-    rows = [a[some].mm(weight) for some, weight in zip(parts, b, strict=True)]
-    return torch.cat([*rows, a.new_zeros(len(a) - ends[-1], b.shape[-1])]).to(out_dtype or a.dtype)
-
-
-def layer_norm_gradients(
-    grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, scale: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
-    """native_layer_norm_backward, with its two sums over the rows as steps of their own."""
-    *parameters, wanted = rest
-    of_x = torch.ops.aten.native_layer_norm_backward.default(
-        grad, x, shape, mean, scale, *parameters, [wanted[0], False, False]
-    )
-    of_weight = ((x - mean) * scale * grad).reshape(-1, *shape).sum(0) if wanted[1] else None
-    return of_x[0], of_weight, grad.reshape(-1, *shape).sum(0) if wanted[2] else None

@@ -91,6 +91,37 @@ def test_a_grouped_product_and_its_gradients():
     assert "matrix 1 of the batch" in fails((dx, dw), *operands, op=gradients(grouped), **options)
 
 
+@pytest.mark.parametrize("kind", ["TensorWise", "RowWise"])
+@pytest.mark.parametrize("name", ["_scaled_mm", "scaled_mm"])
+def test_a_reference_that_calls_torchs_scaled_product(name, kind):
+    if name == "scaled_mm" and not hasattr(F, name):
+        pytest.skip("needs torch 2.10")
+
+    def reference(x, w, x_scale, w_scale, bias):
+        if name == "_scaled_mm":
+            return F.silu(torch._scaled_mm(x, w.T, x_scale, w_scale, bias, out_dtype=BF16))
+        scaling = getattr(F.ScalingType, kind)
+        return F.silu(F.scaled_mm(x, w.T, x_scale, scaling, w_scale, scaling, bias=bias))
+
+    def kernel(x, w, x_scale, w_scale, bias):
+        return F.silu(x.float() @ w.float().T * x_scale * w_scale + bias).to(BF16)
+
+    x, w, x_scale, w_scale, bias = randn((32, 64), (48, 64), (32, 1), (1, 48), (48,))
+    scales = (x_scale, w_scale) if kind == "RowWise" else (x_scale[0, 0], w_scale[0, 0])
+    operands = [*(y.to(torch.float8_e4m3fn) for y in (x, w)), *scales, bias.to(BF16)]
+    passes(kernel(*operands), *operands, op=reference)
+    assert "is left out" in fails(kernel(*operands[:4], 0), *operands, op=reference)
+
+
+def test_a_scaled_product_with_block_scales_is_not_judged():
+    def reference(x, w, scale):
+        return torch._scaled_mm(x, w.T, scale, scale.T, out_dtype=BF16)
+
+    x, w = (y.to(torch.float8_e4m3fn) for y in randn((16, 256), (16, 256)))
+    out = (x.float() @ w.float().T).to(BF16)
+    assert "has block scales" in fails(out, x, w, torch.ones(16, 2), op=reference)
+
+
 def test_a_convolutions_gradients():
     op = gradients(lambda x, w: F.conv2d(x, w).tanh())
     operands = [x / 2 for x in randn((2, 4, 8, 8), (6, 4, 3, 3), (2, 6, 6, 6))]
