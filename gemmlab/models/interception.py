@@ -32,6 +32,7 @@ _LOOKS_SO_ONLY = re.compile(r"upsample|_choice$|_fused_(lstm|gru)_cell|check_err
 _HOLD_NO_PRODUCTS = ("prim", "prims", "profiler", "c10d", "_c10d_functional")
 _COMPUTES_NOTHING = re.compile(r"empty|resize|^set$")
 _COPIES, _TRANSPOSES = ("_to_copy", "clone", "index", "index_select"), ("t", "transpose")
+_AUTOCASTS = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 
 # Autograd takes these apart before a dispatch mode sees them, and their parts do not tell enough.
 _ATTENTION, _LINEAR = "scaled_dot_product_attention", "linear"
@@ -103,7 +104,7 @@ class Interceptor(modes.TorchDispatchMode):
                 return NotImplemented  # a subclass unwraps itself, and its products come back here
             tensors = _tensors_among(args, kwargs)
             if traits.has_parts and _comes_apart(func, tensors):
-                with self:  # in inference mode, linear and matmul arrive whole
+                with self, _with_autocast(func):  # in inference mode, matmul arrives whole
                     return self.take_apart(func, traits.name, args, kwargs)
         is_narrowed = traits.multiplies and self._casts_to_float16
         was_ordinary = (
@@ -300,6 +301,19 @@ def _comes_apart(func: Any, tensors: list[Tensor]) -> bool:
     """Not where the tensors' device has a kernel for the whole, as CUDA has for _fused_rms_norm."""
     keys = {torch._C._dispatch_key_for_device(x.device.type) for x in tensors} or {"CPU"}
     return not (any(x.is_nested for x in tensors) or any(_has_kernel(func, key) for key in keys))
+
+
+def _with_autocast(func: Any) -> ExitStack:
+    """torch hides autocast from a mode. It acts on an operator's parts, unless on the whole."""
+    with torch.overrides.enable_reentrant_dispatch():
+        active = [
+            key for key in _AUTOCASTS if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+        ]
+    guards = ExitStack()
+    for key in active:
+        if not _has_kernel(func, key.name):
+            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    return guards
 
 
 def _in_parts(func: Any, args: Any, kwargs: Any) -> partial[Any]:

@@ -4,9 +4,10 @@ import gc
 import inspect
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,10 @@ class LayerFinder:
         # By a copy's storage: its parameter, and where it starts in that.
         self._copies: WeakKeyDictionary[Any, tuple[Tensor, int]] = WeakKeyDictionary()
         self._linear = _Linear()
+        # A checkpoint may recompute a function outside the module that called it. For that, these
+        # keep the modules whose weights lie in each storage, and the layers that compute theirs.
+        self._holders = WeakIdKeyDictionary()
+        self._computing: set[LayerName] = set()
 
     def running(self) -> LayerName:
         """The innermost module that is running."""
@@ -65,7 +70,9 @@ class LayerFinder:
             return FORWARD
         is_in_linear = self._linear.weight is not None and torch.is_grad_enabled()
         is_in_layer = is_in_linear or next(_running_modules(), None) is not None
-        return RECOMPUTED if is_in_layer else BACKWARD
+        # Such as torch.utils.checkpoint, or DeepSpeed's.
+        are_checkpoints = ("checkpoint" in x.f_globals.get("__name__", "") for x in _frames())
+        return RECOMPUTED if is_in_layer or any(are_checkpoints) else BACKWARD
 
     def run_linear(self, weight: Tensor, linear: Callable[[], Tensor]) -> Tensor:
         self._linear.weight = weight
@@ -76,10 +83,14 @@ class LayerFinder:
 
     def note_copy(self, source: Tensor, copy: Tensor) -> None:
         """Autocast, `.to` and indexing copy a parameter before they multiply by it."""
-        if source.layout == copy.layout == torch.strided:
-            base = self._origin(source if source._base is None else source._base)
-            if isinstance(base, nn.Parameter) and copy.numel():
-                self._copies[copy.untyped_storage()] = base, self.offset(source)
+        if not (source.layout == copy.layout == torch.strided and copy.numel()):
+            return
+        base = self._origin(source if source._base is None else source._base)
+        # `detach` leaves no trace of its source, and in inference mode a view need not either.
+        if not isinstance(base, nn.Parameter) and (held := self._held(base)):
+            base = held.parameter
+        if isinstance(base, nn.Parameter):
+            self._copies[copy.untyped_storage()] = base, self.offset(source)
 
     def offset(self, x: Tensor) -> int:
         """Where a part of a weight starts, which tells one expert from another."""
@@ -94,14 +105,11 @@ class LayerFinder:
         matrix = operand if given is None else given
         if matrix.dim() < 2 or not matrix.numel() or self.current_pass() == BACKWARD:
             return None
-        origin, module = self._origin(matrix), next(_running_modules(), None)
-        running = self._name_running(module)
-        for owner in [] if module is None else module.modules():
-            for name, own in owner._parameters.items():
-                if own is not None and _lies_in(origin, parameter := torch.func.debug_unwrap(own)):
-                    return Weight(self._names.get(owner, running).of_parameter(name), parameter)
+        if held := self._held(origin := self._origin(matrix)):
+            return held
         if given is None and not is_known:
             return None
+        running = self._name_running(module := next(_running_modules(), None))
         if isinstance(module, torch.jit.ScriptModule) and not list(module.parameters()):
             raise InputError(
                 "a frozen TorchScript module has lost the names of its layers, which a recipe "
@@ -109,7 +117,38 @@ class LayerFinder:
             )
         if isinstance(origin, nn.Parameter) and origin not in self._owners:
             self._owners[origin] = _owner(origin)
-        return Weight(self._owners.get(origin) or running, origin)
+        if owner := self._owners.get(origin):
+            return Weight(owner, origin)
+        if module is None and self.current_pass() == RECOMPUTED:
+            return Weight(self._recomputing_layer(), origin)
+        self._computing.add(running)
+        return Weight(running, origin)
+
+    def _held(self, x: Tensor) -> Weight | None:
+        """The parameter that x lies in, among those of the module that is running."""
+        running = self._name_running(module := next(_running_modules(), None))
+        storage = x.untyped_storage() if torch._C._has_storage(x) else x
+        owners: Iterable[nn.Module] = [] if module is None else module.modules()
+        if module is None and self.current_pass() == RECOMPUTED:
+            owners = list(self._holders.get(storage, ()))
+        for owner in owners:
+            for name, own in owner._parameters.items():
+                if own is not None and _lies_in(x, parameter := torch.func.debug_unwrap(own)):
+                    self._holders.setdefault(storage, WeakSet()).add(owner)
+                    return Weight(self._names.get(owner, running).of_parameter(name), parameter)
+        return None
+
+    def _recomputing_layer(self) -> LayerName:
+        """Whose weight a checkpoint's function has computed, by the modules among its variables."""
+        near = (x for frame in _frames() for x in frame.f_locals.values())
+        names = (self._names.get(x) for x in near if issubclass(type(x), nn.Module))
+        known = {name for name in names if name and name in self._computing} or self._computing
+        if len(known) > 1:
+            raise InputError(
+                "a checkpoint recomputes a weight, and it is not clear for which layer: "
+                "checkpoint the module, or one of its methods"
+            )
+        return next(iter(known), LayerName())
 
     def _origin(self, x: Tensor) -> Tensor:
         return self._copies.get(x.untyped_storage(), (x, 0))[0] if torch._C._has_storage(x) else x
@@ -144,13 +183,16 @@ def _lies_in(x: Tensor, parameter: Tensor) -> bool:
     return 0 <= x.data_ptr() - parameter.data_ptr() < parameter.nbytes
 
 
-def _running_modules() -> Iterator[nn.Module]:
-    """Innermost first, as far as the start of a backward pass.
-
-    Unlike hooks, Python's stack shows a module's other methods too, such as `predict`.
-    """
+def _frames() -> Iterator[FrameType]:
+    """The callers, innermost first, as far as the start of a backward pass."""
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) and frame.f_code.co_name != "_engine_run_backward":
+        yield frame
+
+
+def _running_modules() -> Iterator[nn.Module]:
+    """Unlike hooks, Python's stack shows a module's other methods too, such as `predict`."""
+    for frame in _frames():
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
             yield owner

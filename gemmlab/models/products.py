@@ -160,7 +160,12 @@ class ProductRunner:
             recipes.given.update({(node.layer, recipe, key): x for key, x in self._given.items()})
             recipes.calls[node.layer, recipe] += 0 if self._pass == BACKWARD else self._calls
         if self._pass != BACKWARD:
-            node = node._replace(steps=tuple(self._steps)) if torch.is_grad_enabled() else Node()
+            # An autograd Function's forward pass turns off both modes, as inference does.
+            is_in_function = not (
+                torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+            )
+            has_node = torch.is_grad_enabled() or is_in_function
+            node = node._replace(steps=tuple(self._steps)) if has_node else Node()
             node = node._replace(module=state.layers.running()) if state.keeps_log else node
             state.nodes.add(node, self.name, self.factors, self._pass == RECOMPUTED)
         state.log += [[str(node.module), self._pass, self.name, *row] for row in self._rows]
@@ -196,8 +201,9 @@ class ProductRunner:
             if not self.product and recipe and (recipe.input_gradient or recipe.weight_gradient):
                 self.must_fail = True
                 raise InputError(
-                    f"the recipe {recipe} cannot tell this layer's two gradients apart, as under "
-                    "torch.vmap over one sample: leave vmap out, or use backward=false"
+                    f"the recipe {recipe} cannot tell the two gradients of {self._node.layer!r} "
+                    "apart, as in an autograd Function of your own, or under torch.vmap over one "
+                    "sample: leave that out, or use backward=false"
                 )
         if self.product:
             self._casts = getattr(self._node.recipe, self.product, None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gemmlab.models.layers import LayerName
 from gemmlab.quant.recipes import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Cast, Recipe
@@ -145,7 +146,8 @@ class Nodes:
         by columns. So the place of the factor that it has just transposed tells whose it is.
         """
         places = [_place(x) for x in factors]
-        if self._transposed not in places:
+        is_users_own = isinstance(torch._C._current_autograd_node(), BackwardCFunction)
+        if is_users_own or self._transposed not in places:
             return "", False
         is_of_first = places[1] == self._transposed
         product = WEIGHT_GRADIENT if is_of_first == node.is_weight_first else INPUT_GRADIENT

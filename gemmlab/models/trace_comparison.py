@@ -42,7 +42,8 @@ _MEANINGS = {
 }
 _NOT_REPEATED = (
     "The reference's own output changes when it runs again, as with dropout, quantisation under "
-    "emulate, an overflow, or weights that changed since."
+    "emulate, an overflow, weights that changed since, or the padding that TransformerEncoder "
+    "skips unless you call torch.backends.mha.set_fastpath_enabled(False)."
 )
 
 
