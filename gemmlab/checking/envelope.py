@@ -100,6 +100,11 @@ class Envelope:
         picked = rng.permutation(rows)[:height], rng.permutation(columns)[: outputs // height]
         return Patch(int(rng.integers(matrices)), *picked)
 
+    @property
+    def _spread(self) -> Any:
+        """The index of rows from all over the output, to which a slope is fitted."""
+        return np.s_[:, :: -(-self.seen.size // _SLOPE_OUTPUTS)]
+
     def finish(self, sums: np.ndarray, store: Store | None = None) -> np.ndarray:
         """The outputs that these sums give. `store` replaces the last rounding."""
         return self._stored(activate(sums, self.problem.activation), store).astype(np.float64)
@@ -213,10 +218,11 @@ class Envelope:
         seen_slopes = [self.slope(run, index)[0] for run in runs]
         if not min(seen_slopes) - error <= slope <= max(seen_slopes) + error:
             return None
-        if isinstance(self.problem, Attention):  # a sample has too few rows to show a slope
-            slope, error = self.slope(np.where(wrong, np.nan, seen), ...)
-            if abs(slope) > error + 2 * max(map(abs, seen_slopes)):
-                return None
+        # The sample may have too few outputs, or rows of attention, to show a slope.
+        spread = self._spread
+        slope, error = self.slope(np.where(wrong[spread], np.nan, seen[spread]), spread)
+        if abs(slope) > error + 2 * max(map(abs, seen_slopes)):
+            return None
         return Judgement(envelope, wrong, runs)
 
     def share_for(self, patch: Patch, runs: list[np.ndarray]) -> float:
@@ -261,8 +267,7 @@ class Envelope:
 
     def _objection(self, runs: np.ndarray) -> str:
         """What the errors have in common, if plain sums' errors do not."""
-        spread = np.s_[:, :: -(-self.seen.size // _SLOPE_OUTPUTS)]
-        slope, error = self.slope(self.seen[spread], spread)
+        slope, error = self.slope(self.seen[self._spread], self._spread)
         if abs(slope) > error:
             emulated = max(abs(self.slope(run, self.sample.outputs)[0]) for run in runs)
             if abs(slope) > error + MARGIN * emulated:

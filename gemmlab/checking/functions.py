@@ -30,6 +30,8 @@ from gemmlab.limits import require_room
 from gemmlab.ops.result import Result
 
 _ENOUGH = 256  # outputs, to tell a quantiser that is left out from its ties
+_MANY_NUMBERS = 32  # more than a reference takes for its scales
+_CANNOT = "The output cannot be judged by this reference: {}."
 _BYTES_AN_OPERAND, _BYTES_AN_OUTPUT = 24, 120  # for each value
 
 
@@ -84,11 +86,14 @@ def check_function(
         whole = Trial(runs_of, arguments, seen, wide, factors)
         trial, scatters = whole.settled_on_some_rows() or (whole, whole.judged())
     except NotModelledError as error:
-        return Finding("undecided", f"The output cannot be judged by this reference: {error}.")
+        return Finding("undecided", _CANNOT.format(error))
     parts = dict.fromkeys(seen, Finding("rounding"))
     parts |= {name: _finding(name, x, device, whole, trial.cut) for name, x in scatters.items()}
     lines = [part.text for part in parts.values() if part.text]
     if any(x.is_wrong for x in scatters.values()):
+        if whole.reruns.numbers_taken >= max(sum(map(Tensor.numel, seen.values())), _MANY_NUMBERS):
+            reason = "it computes with Python's numbers, and only torch's steps are followed"
+            return Finding("undecided", _CANNOT.format(reason))
         if (cut := trial.cut) and cut.is_drawn:
             some = f"{len(cut.rows)} of the {cut.height:,} positions along axis {cut.axis}"
             lines.insert(0, f"These figures are of a sample: {some}.")

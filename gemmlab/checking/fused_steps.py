@@ -49,6 +49,18 @@ def _scaled_product_v2(
     return _scaled_product(a, b, scales_a[0], scales_b[0], bias, out_dtype=out_dtype)
 
 
+def _integer_product(a: Tensor, b: Tensor) -> Any:
+    """It meets floats only in a run that leaves a quantiser out."""
+    has_floats = a.is_floating_point() or b.is_floating_point()
+    return a.double().mm(b.double()) if has_floats else NotImplemented
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """As `cdist` computes them for many rows, with a cancellation between near ones."""
+    squares = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
+    return (squares - 2 * a @ b.mT).clamp(min=0).sqrt()
+
+
 def _layer_norm_gradients(
     grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, scale: Tensor, *rest: Any
 ) -> Any:
@@ -65,6 +77,8 @@ def _layer_norm_gradients(
 
 # By aten's names. Like torch's own decompositions, one may give NotImplemented.
 IN_PLAIN_STEPS: dict[str, Callable[..., Any]] = {
+    "_euclidean_dist": _distances,
+    "_int_mm": _integer_product,
     "_grouped_mm": _grouped_product,
     "_scaled_mm": _scaled_product,
     "_scaled_mm_v2": _scaled_product_v2,

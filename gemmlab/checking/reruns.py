@@ -40,6 +40,7 @@ class Step(NamedTuple):
     place: str
     args: list[Any]
     quantises: bool
+    makes_bytes: bool  # it casts to int8 or uint8
 
     def __str__(self) -> str:
         return f"{self.name.strip('_')} {self.place}"
@@ -80,6 +81,7 @@ class Reruns(TorchDispatchMode):
         self.steps: list[Step] = []
         self.types: dict[str, torch.dtype] = {}  # of the function's outputs
         self.values_made, self.multiply_adds, self.can_jump = 0, 0.0, False
+        self.numbers_taken = 0  # floats that a run handed to Python
         self._call, self._shadows = call, Shadows()
         self._noise = Noise(device, allowed, self._shadows)
         self._decisions: dict[Any, _Decision] = {}
@@ -111,8 +113,13 @@ class Reruns(TorchDispatchMode):
         self._shadows.made.clear()
         with ExitStack() as self._undo:
             try:
-                with _in_plain_operators(), self:
+                with _in_plain_operators(), _Exports() as exports, self:
                     outputs = self._call()
+            except NotImplementedError as error:  # as for sparse tensors, and flex_attention
+                cause = first_line(error).partition(" and mode <")[0]
+                raise NotModelledError(
+                    f"only plain operators on dense tensors are followed ({cause})"
+                ) from error
             except Exception as error:
                 if is_first or isinstance(error, NotModelledError):
                     raise
@@ -121,6 +128,7 @@ class Reruns(TorchDispatchMode):
                 ) from error
             if is_first:
                 self.types = {name: x.dtype for name, x in outputs.items()}
+                self.numbers_taken = exports.count
             return {
                 name: self._shadows.wide(x).to(
                     "cpu", copy=x.untyped_storage() not in self._shadows.made
@@ -284,7 +292,8 @@ class Reruns(TorchDispatchMode):
         )
         shapes = mapped(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
         quantises = traits.name == "round" or (traits.name == "_to_copy" and is_code(dtype))
-        self.steps.append(step := Step(traits.name, place, shapes, quantises))
+        makes_bytes = traits.name == "_to_copy" and dtype in (torch.int8, torch.uint8)
+        self.steps.append(step := Step(traits.name, place, shapes, quantises, makes_bytes))
 
         tensors = tensors_among(args)
         size = max((x.numel() for x in tensors), default=0)
@@ -304,12 +313,19 @@ class Reruns(TorchDispatchMode):
         require_room("checking this function", 1.5 * held + _BYTES_A_VALUE * size, work, SAMPLE)
 
 
-class _WithoutNumpy(TorchFunctionMode):
-    """Any such mode also keeps nn.Transformer's layers from running as one fused operator."""
+class _Exports(TorchFunctionMode):
+    """Counts the floats that leave torch for Python, and refuses those that leave for NumPy.
+
+    Any such mode also keeps nn.Transformer's layers from running as one fused operator.
+    """
+
+    count = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.__array__) and is_float(args[0].dtype):
             raise NotModelledError("it hands values to NumPy, and only torch's steps are followed")
+        if func in (Tensor.item, Tensor.tolist, Tensor.__float__) and is_float(args[0].dtype):
+            self.count += args[0].numel()
         return func(*args, **kwargs or {})
 
 
@@ -319,7 +335,7 @@ def _in_plain_operators() -> Iterator[None]:
     was_on = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
     torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
     try:
-        with sdpa_kernel(SDPBackend.MATH), _WithoutNumpy():
+        with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = was_on

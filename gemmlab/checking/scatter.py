@@ -22,6 +22,7 @@ _CHANCE = 1e-5  # that a correct kernel has any output past the limit
 _SAMPLE = 1 << 13  # outputs, of which each run's errors are kept
 _MOST_SIZE = 1.5  # times the noisy runs' errors, for a kernel that rounds in more places
 _STANDARD_ERRORS = 6
+_ROWS_THAT_JUMP = 3  # in a kernel, beyond those of the runs
 _LEAST_SLOPE = 0.75  # of a 16-bit epsilon; a constant that is rounded to 16 bits gives up to 0.5
 _LEAST_CLEAN_SLOPE = 0.25  # where a kernel has no such constant, and rounds only its output
 _LOOSE = 0.25  # of an output's size: with such a deviation, any value would pass
@@ -179,6 +180,8 @@ class Scatter:
         if coarsest in HALVES and (energy := float(x @ x)):
             slope, typical = float(errors @ x) / energy, math.sqrt(len(x) / energy)
             chance = max(_root_mean_square(runs @ x) / energy, typical / math.sqrt(distinct))
+            if self._jumps:  # the deviations allow for ties that are not likely
+                typical *= min(_root_mean_square(runs), 1)
             least = max(_LEAST_SLOPE * torch.finfo(coarsest).eps, typical / 2)
             if not has_constants and _root_mean_square(errors - slope * x) < 1.15 * last:
                 least = _LEAST_CLEAN_SLOPE * torch.finfo(coarsest).eps
@@ -190,9 +193,10 @@ class Scatter:
         usual = math.hypot(_root_mean_square(runs), last)
         usual = max(usual, 0.6 * _root_mean_square(smooth / unit))
         chance = max(float(runs.square().mean(1).sqrt().std()), usual / math.sqrt(2 * distinct))
-        if self.has_ties:  # one that the runs seldom cross may move a whole row
-            chance = max(chance, 0.5 * math.sqrt(self.width / len(self.true)))
-        if (size := _root_mean_square(errors)) > _MOST_SIZE * usual + _STANDARD_ERRORS * chance:
+        most = _MOST_SIZE * usual + _STANDARD_ERRORS * chance
+        if self.has_ties:  # one that the runs seldom cross may move a whole row by two deviations
+            most = math.hypot(most, 2 * math.sqrt(_ROWS_THAT_JUMP * self.width / len(self.true)))
+        if (size := _root_mean_square(errors)) > most:
             return f"they err {size / usual:.2g} times as much as rounding makes them"
         return ""
 

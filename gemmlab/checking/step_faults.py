@@ -92,13 +92,15 @@ class CauseSearch:
         """A quantiser's ties can move the outputs nearly as far as leaving it out does."""
         steps, fits = self.reruns.steps, {}
         every = [index for index, step in enumerate(steps) if step.quantises]
+        casts = [index for index, step in enumerate(steps) if step.makes_bytes]  # they truncate
         by_line = [[i for i in every if steps[i].place == steps[first].place] for first in every]
         parts = [[i] for i in every] if len(every) <= _MOST_QUANTISERS else by_line
         for fault, change in _QUANTISER_FAULTS.items():
             for indices in dict.fromkeys(map(tuple, [every, *parts])) if every else ():
                 if "truncates" in fault and any(steps[i].name != "round" for i in indices):
                     continue
-                if (values := self._edited(indices, change)) is None:
+                edited = indices if "truncates" in fault else [*indices, *casts]
+                if (values := self._edited(edited, change)) is None:
                     break
                 calls, where = by_line[every.index(indices[0])], steps[indices[0]].place
                 if len(indices) < len(calls):

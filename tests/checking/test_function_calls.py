@@ -48,9 +48,19 @@ def test_it_fails_closed():
         (lambda x: F.dropout(x), "random numbers"),
         (lambda x: torch.from_numpy(np.tanh(x.float().numpy())).bfloat16(), "NumPy"),
         (lambda x: (x - 9).log(), "nothing but NaN"),
+        (lambda x: x.to_sparse() @ x.T, "dense tensors"),
     ]:
         message = fails(op(x), x, op=op)
         assert words in message and "cannot be judged" in message
+
+
+def test_arithmetic_in_python_is_not_taken_for_exact():
+    def summed(x):
+        return torch.tensor([sum(row) for row in x.tolist()])
+
+    (x,) = randn((16, 256))
+    assert "Python's numbers" in fails(x.sum(1), x, op=summed)
+    assert "are wrong" in fails(x, x, op=lambda x: x / x.amax().item())
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -122,6 +122,12 @@ def test_a_scaled_product_with_block_scales_is_not_judged():
     assert "has block scales" in fails(out, x, w, torch.ones(16, 2), op=reference)
 
 
+def test_distances_between_near_rows_may_cancel():
+    (x,) = randn((32, 32))
+    passes(torch.cdist(x, x), x, x, op=torch.cdist)
+    fails(torch.cdist(x, x) * 1.001, x, x, op=torch.cdist)
+
+
 def test_a_convolutions_gradients():
     op = gradients(lambda x, w: F.conv2d(x, w).tanh())
     operands = [x / 2 for x in randn((2, 4, 8, 8), (6, 4, 3, 3), (2, 6, 6, 6))]

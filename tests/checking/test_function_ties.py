@@ -82,6 +82,30 @@ def test_a_truncating_quantiser_does_not_hide_among_its_ties(seed):
     assert "truncates" in fails(w8a8(x, w, torch.trunc), x, w, op=w8a8)
 
 
+def w8a8(x, w, work=FP32, top=127):
+    scales = [y.to(work).abs().amax(1, keepdim=True) / top for y in (x, w)]
+    a, b = (
+        (y / s).round().clamp(-top, top).to(torch.int8) for y, s in zip((x, w), scales, strict=True)
+    )
+    return (torch._int_mm(a, b.T) * scales[0].float() * scales[1].T).to(x.dtype)
+
+
+def test_integer_codes_in_bfloat16_may_be_rounded_twice_but_not_left_out_or_shortened():
+    x, w = randn((64, 256), (64, 256), dtype=BF16)
+    passes(w8a8(x, w, BF16), x, w, op=w8a8)
+    assert "is left out" in fails(x @ w.T, x, w, op=w8a8)
+    fails(w8a8(x, w, top=63), x, w, op=w8a8)
+
+
+def test_a_steady_factor_does_not_hide_among_a_quantisers_ties():
+    def layer(x, w):
+        (a, a_scale), (b, b_scale) = quantise(x), quantise(w)
+        return (a.float() @ b.float().T * a_scale * b_scale.T).to(x.dtype)
+
+    x, w = randn((32, 256), (32, 256), dtype=BF16)
+    assert "about 1.02" in fails(layer(x, w) * 1.02, x, w, op=layer)
+
+
 def test_the_first_two_runs_with_moved_ties_swap_all_near_neighbours():
     scores = torch.tensor([1.0, 1.0, 0.0]).repeat(40, 1).T
     reruns = Reruns(lambda: {"best": scores.argmax(0)}, gl.device("h100"), Allowed())
