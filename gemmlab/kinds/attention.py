@@ -360,7 +360,8 @@ class AttentionProgram:
         offset = problem.causal_offset
 
         def task(first: int, last: int) -> None:
-            start, stop = first * _QUERIES_A_TASK, min(last * _QUERIES_A_TASK, rows[-1])
+            # The last queries see the most keys, so they go first.
+            start, stop = (min((tasks - n) * _QUERIES_A_TASK, rows[-1]) for n in (last, first))
             for keys in reversed(blocks):
                 seeing = slice(start if offset is None else max(keys.start - offset, start), stop)
                 if seeing.start < seeing.stop:
