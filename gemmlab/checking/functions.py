@@ -29,7 +29,7 @@ from gemmlab.formats.tensors import read_values, require_dense, to_tensor, type_
 from gemmlab.limits import require_room
 from gemmlab.ops.result import Result
 
-_ENOUGH = 256  # outputs, to tell a quantiser that is left out from its ties
+_ENOUGH = 32  # outputs, to tell another quantiser from this one's ties
 _MANY_NUMBERS = 32  # more than a reference takes for its scales
 _CANNOT = "The output cannot be judged by this reference: {}."
 _BYTES_AN_OPERAND, _BYTES_AN_OUTPUT = 24, 120  # for each value
@@ -106,7 +106,7 @@ def check_function(
                 lines.append("Only some were tried: smaller operands leave time for more.")
         return Finding("fault", "\n".join(lines), parts)
     has_ties = any(x.has_ties and len(x.true) >= _ENOUGH for x in scatters.values())
-    if has_ties and (cause := CauseSearch(trial.reruns, scatters).skipped_quantiser()):
+    if has_ties and (cause := CauseSearch(trial.reruns, scatters).other_quantiser()):
         return Finding("fault", f"The output is far nearer to what it would be if {cause}.")
     return Finding("undecided" if lines else "rounding", "\n".join(lines), parts)
 

@@ -28,6 +28,7 @@ _AT_MOST_ONE = ("sigmoid", "tanh", "erf", "_softmax", "_safe_softmax", "sin", "c
 _CANCELS = {"gelu": 3, "gelu_backward": 6}
 # Kernels round a multiple of the argument first, as in exp2(x·log₂e).
 _SCALES_FIRST = ("exp", "expm1", "sigmoid", "silu", "softplus", "erfc", "sinc", "special_log_ndtr")
+_RESAMPLES = re.compile(r"upsample_(bi|tri|linear)|grid_sampler")
 _SCATTERS = re.compile(r"index_add|scatter_(add|reduce)|_?index_put.*|_?embedding.*backward")
 
 
@@ -142,6 +143,9 @@ class Noise:
             if name.startswith("nll_loss"):  # it sums a value for each label; its gradient, none
                 reals, terms = ([], 1) if "backward" in name else (reals, args[1].numel())
             scatter, bias, partials = self._of_sum(terms), 0.0, 0 if "softmax" in name else terms
+            if _RESAMPLES.search(name):  # it rounds the coordinates at which it reads
+                longest = max(max(x.shape[2:]) for x in steps.tensors_among(args))
+                scatter = max(scatter, 3 * rounding_error(self.precision.wide) * longest)
             size *= 1.5 if "norm" in name else 1  # a kernel takes several steps for it
         if self._allowed.allow_16_bit_partials:
             half = factors if factors in HALVES else torch.bfloat16

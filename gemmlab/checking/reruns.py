@@ -39,8 +39,7 @@ class Step(NamedTuple):
     name: str
     place: str
     args: list[Any]
-    quantises: bool
-    makes_bytes: bool  # it casts to int8 or uint8
+    cast_to: torch.dtype | None
 
     def __str__(self) -> str:
         return f"{self.name.strip('_')} {self.place}"
@@ -101,12 +100,14 @@ class Reruns(TorchDispatchMode):
         deviations: float = 0.0,
         changes: Mapping[int, Callable[..., Tensor]] | None = None,
         seed: int = 0,
+        as_written: bool = False,
     ) -> dict[str, Tensor]:
         """With the noise of a `precision`; or with each decision's argument moved up or down by
-        so many of its `deviations`; or with `changes` that call the steps of those indices.
+        so many of its `deviations`; or with `changes` that call the steps of those indices; or
+        `as_written`, in the function's own types.
         """
         self._is_first = is_first = not self.types
-        self._deviations, self._changes = deviations, changes or {}
+        self._deviations, self._changes, self._as_written = deviations, changes or {}, as_written
         self._noise.begin(precision, seed)
         self._by_rank = seed % 4 == 0  # with other seeds, a choice's ties move at random
         self._counts: Counter[Any] = Counter()
@@ -159,7 +160,7 @@ class Reruns(TorchDispatchMode):
         # torch rounds the number that a tensor is compared with to the tensor's type.
         is_as_given = traits.is_random or (traits.name in steps.COMPARISONS and is_exact)
         is_as_given |= is_exact and traits.name == "cumsum" and not is_float(dtype or torch.bool)
-        if not is_as_given and (floats or (dtype and is_float(dtype))):
+        if not (is_as_given or self._as_written) and (floats or (dtype and is_float(dtype))):
             return self._step(func, args, kwargs, written, shadows, dtype)
         result = func(*args, **kwargs)
         for x in written:
@@ -291,9 +292,8 @@ class Reruns(TorchDispatchMode):
             f"at line {frame.f_lineno} of {frame.f_code.co_name}" if frame else "in the reference"
         )
         shapes = mapped(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
-        quantises = traits.name == "round" or (traits.name == "_to_copy" and is_code(dtype))
-        makes_bytes = traits.name == "_to_copy" and dtype in (torch.int8, torch.uint8)
-        self.steps.append(step := Step(traits.name, place, shapes, quantises, makes_bytes))
+        cast_to = dtype if traits.name == "_to_copy" else None
+        self.steps.append(step := Step(traits.name, place, shapes, cast_to))
 
         tensors = tensors_among(args)
         size = max((x.numel() for x in tensors), default=0)

@@ -72,7 +72,11 @@ class Scatter:
         if is_likely:
             self._jumps.append(self._kept[1, len(self._jumps)].copy_(self._sampled(jumps)))
         self._reach.clamp_(min=jumps.abs_())
-        self._nearest.clamp_(max=gap(self.seen, values).abs_())
+        self.add_possible(values)
+
+    def add_possible(self, values: Tensor) -> None:
+        """One way in which the ties can go. It widens no limit."""
+        self._nearest.clamp_(max=gap(self.seen, values.double().flatten()).abs_())
 
     def score(self, coarsest: torch.dtype, has_constants: bool) -> None:
         """`coarsest` is the narrowest type that the steps may have been rounded to.
@@ -196,7 +200,7 @@ class Scatter:
         most = _MOST_SIZE * usual + _STANDARD_ERRORS * chance
         if self.has_ties:  # one that the runs seldom cross may move a whole row by two deviations
             most = math.hypot(most, 2 * math.sqrt(_ROWS_THAT_JUMP * self.width / len(self.true)))
-        if (size := _root_mean_square(errors)) > most:
+        if (size := _root_mean_square(errors)) > most and usual:  # indices may only jump
             return f"they err {size / usual:.2g} times as much as rounding makes them"
         return ""
 

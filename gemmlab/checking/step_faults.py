@@ -41,11 +41,11 @@ Change = Callable[..., Tensor]  # takes the operator, and then its arguments
 Planted = Iterator[tuple[str, Change]]  # each cause has {step} where the step's name belongs
 
 _MOST_QUANTISERS = 6  # that are tried one by one, and not by their lines
-# Without `round`, a cast to integers truncates, so where both fit, the first is named.
-_QUANTISER_FAULTS: dict[str, Change] = {
-    "truncates, and does not round to nearest": lambda _, x, **__: x.trunc(),
-    "is left out": lambda _, x, **__: x,
-}
+_FP8_PAIRS = (
+    (torch.float8_e4m3fn, torch.float8_e5m2),
+    (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+)
+_OTHER_FP8 = {own: other for pair in _FP8_PAIRS for own, other in (pair, pair[::-1])}
 
 
 class CauseSearch:
@@ -78,7 +78,7 @@ class CauseSearch:
         # In 16 bits, a factor, an offset and another epsilon mimic each other, and other faults.
         fits, bar = dict(self._fits_of_the_whole()), math.inf
         if not any("times" in cause and fits[cause] < _SURE * self.miss for cause in fits):
-            if cause := self.skipped_quantiser():
+            if cause := self.other_quantiser():
                 return cause
             for cause, miss in self._planted():
                 if miss < bar:
@@ -88,19 +88,16 @@ class CauseSearch:
         best = [cause for cause, miss in fits.items() if miss <= _ALIKE * min(fits.values())]
         return one_of(best) or self._cheap_arithmetic(passes)
 
-    def skipped_quantiser(self) -> str:
-        """A quantiser's ties can move the outputs nearly as far as leaving it out does."""
+    def other_quantiser(self) -> str:
+        """A quantiser's ties can move the outputs nearly as far as another one, or none, does."""
         steps, fits = self.reruns.steps, {}
-        every = [index for index, step in enumerate(steps) if step.quantises]
-        casts = [index for index, step in enumerate(steps) if step.makes_bytes]  # they truncate
-        by_line = [[i for i in every if steps[i].place == steps[first].place] for first in every]
-        parts = [[i] for i in every] if len(every) <= _MOST_QUANTISERS else by_line
-        for fault, change in _QUANTISER_FAULTS.items():
+        for fault, every, change, also in _quantiser_faults(steps):
+            by_line = [
+                [i for i in every if steps[i].place == steps[first].place] for first in every
+            ]
+            parts = [[i] for i in every] if len(every) <= _MOST_QUANTISERS else by_line
             for indices in dict.fromkeys(map(tuple, [every, *parts])) if every else ():
-                if "truncates" in fault and any(steps[i].name != "round" for i in indices):
-                    continue
-                edited = indices if "truncates" in fault else [*indices, *casts]
-                if (values := self._edited(edited, change)) is None:
+                if (values := self._edited([*indices, *also], change)) is None:
                     break
                 calls, where = by_line[every.index(indices[0])], steps[indices[0]].place
                 if len(indices) < len(calls):
@@ -258,6 +255,43 @@ def _with_factor(factor: float, func: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def _with_epsilon(factor: float, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     return func(*args[:-1], args[-1] * factor, **kwargs)
+
+
+def _quantiser_faults(steps: list[Step]) -> Iterator[tuple[str, list[int], Change, list[int]]]:
+    """Each fault, the steps that may have it, their change, and others that always change too."""
+
+    def those(is_chosen: Callable[[Step], object]) -> list[int]:
+        return [index for index, step in enumerate(steps) if is_chosen(step)]
+
+    def of_all(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A scale that is nearly the largest stays, as rounding could move it as far."""
+        result, top = func(x, *args, **kwargs), x.amax()
+        own, *indices = result if isinstance(result, tuple) else [result]
+        changed = own.where(own > 0.95 * top, top)
+        return (changed, *indices) if indices else changed
+
+    def to_other_fp8(_: Any, x: Tensor, *, dtype: torch.dtype, **__: Any) -> Tensor:
+        shift = torch.finfo(other := _OTHER_FP8[dtype]).max / torch.finfo(dtype).max
+        return (x * shift).to(other).double() / shift
+
+    rounds, casts = those(lambda x: x.name == "round"), those(lambda x: x.cast_to in _OTHER_FP8)
+    # Without `round`, a cast to integers truncates.
+    to_bytes = those(lambda x: x.cast_to in (torch.int8, torch.uint8))
+    maxima = those(lambda x: x.name in ("amax", "max") and x.args[1:] and (rounds or casts))
+    yield "truncates, and does not round to nearest", rounds, lambda _, x, **__: x.trunc(), []
+    yield "is left out", sorted(rounds + casts), lambda _, x, **__: x, to_bytes
+    yield "has the other FP8 format", casts, to_other_fp8, []
+    yield "has one scale for the whole tensor", maxima, of_all, []
+    for own, other in (448, 240), (240, 448):  # the largest values of the two vendors' e4m3
+        scalings = those(partial(_scales_by, own)) if casts else []
+        change = _with_argument(1, lambda _, other=other: other)  # type: ignore[misc]
+        yield f"scales to {other}, not to {own}", scalings, change, []
+
+
+def _scales_by(constant: float, step: Step) -> bool:
+    return (
+        step.name in ("mul", "div") and isinstance(x := step.args[1], int | float) and x == constant
+    )
 
 
 def _has_an_epsilon(step: Step) -> bool:

@@ -144,7 +144,13 @@ class Trial:
                         found = reruns.run(deviations=move, seed=run // 2)
                         for name, x in group.items():
                             x.add_with_ties_moved(found[name], abs(move) == 1)
-                tied, others = tie_runs, not_right()
+                was_tied, tied, others = tied, tie_runs, not_right()
+                if not was_tied and any(x.why_undecided and x.has_ties for x in others.values()):
+                    with suppress(NotModelledError):  # in 16 bits, a tie may be exact
+                        found = reruns.run(as_written=True)
+                        for name, x in group.items():
+                            x.add_possible(found[name])
+                        others = not_right()
             unclear = {n: x for n, x in others.items() if not _is_clear(x, done, reruns.can_jump)}
             is_local = all(x.is_wrong and not x.is_wrong_together for x in unclear.values())
             if may_confirm and is_local:

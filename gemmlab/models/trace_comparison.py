@@ -56,6 +56,8 @@ class TraceComparison(Answer):
         self._common = [layer for layer in own if layer in other]
         self._lone = [x for x in own if x not in other], [x for x in other if x not in own]
         self._theirs = _lined_up(own, other)
+        alike = (other[x] for x in self._common if len(own[x]) == len(other[x]))
+        self._at_equal_calls = _points([call for calls in alike for call in calls])
         self._precision = coarsest(ours.precision, theirs.precision)
         self._differences: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.first_difference: str | None = None
@@ -195,11 +197,30 @@ class TraceComparison(Answer):
             if found.verdict != "rounding" and (point in control or point[2] == OUTPUT):
                 text = found.text if found.verdict == "undecided" else _NOT_REPEATED
                 judged[point] = layer, Finding("undecided", text)
+        for point, (layer, found) in judged.items():
+            if found.verdict == "fault":
+                judged[point] = self._misshapen_input(layer) or (layer, found)
         for verdict in ("fault", "undecided", "rounding"):
             for layer, found in judged.values():
                 if found.verdict == verdict:
                     worst.setdefault(layer, found)
         return worst
+
+    def _misshapen_input(self, layer: str) -> tuple[str, Finding] | None:
+        """Such a layer could not be given its own inputs, so the fault is that of their maker."""
+        pairs = (
+            (point, (tuple(y.shape), tuple(x.shape)))
+            for point, x in self._ours.items()
+            if (y := self._at_equal_calls.get(point)) is not None and y.shape != x.shape
+            if x.dtype != torch.bool and not _is_mask(point[2], x)
+        )
+        makers: dict[Any, Point] = {}
+        for point, shapes in pairs:
+            maker, _, place = makers.setdefault(shapes, point)
+            if point[0] == layer and not point[2].startswith("output"):
+                text = "{} of {} has the shape {}, and in the reference {}."
+                return maker, Finding("fault", text.format(place.capitalize(), maker, *shapes))
+        return None
 
     def _judge(self, seen: Points, count: int) -> dict[Point, tuple[str, Finding]]:
         """The layer that made each tensor, and its finding. The first `count` runs take part."""

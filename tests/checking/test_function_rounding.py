@@ -128,6 +128,17 @@ def test_distances_between_near_rows_may_cancel():
     fails(torch.cdist(x, x) * 1.001, x, x, op=torch.cdist)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resampling_may_round_its_coordinates(mode):
+    def resized(x, align_corners=False):
+        return F.interpolate(x, size=(96, 96), mode=mode, align_corners=align_corners)
+
+    (x,) = randn((1, 1, 224, 224))
+    passes(resized(x), x, op=resized)
+    fails(resized(x, True), x, op=resized)
+    fails(resized(x.half().float()), x, op=resized)
+
+
 def test_a_convolutions_gradients():
     op = gradients(lambda x, w: F.conv2d(x, w).tanh())
     operands = [x / 2 for x in randn((2, 4, 8, 8), (6, 4, 3, 3), (2, 6, 6, 6))]

@@ -106,6 +106,49 @@ def test_a_steady_factor_does_not_hide_among_a_quantisers_ties():
     assert "about 1.02" in fails(layer(x, w) * 1.02, x, w, op=layer)
 
 
+def quantised_product(x, w, fmt=E4M3, top=448, axes=(1,), work=FP32):
+    scale = x.to(work).abs().amax(axes, keepdim=True) / top
+    return ((x / scale).to(fmt).float() * scale @ w.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"fmt": FP32}, "is left out"),
+        ({"fmt": torch.float8_e5m2, "top": 57344}, "the other FP8 format"),
+        ({"axes": (0, 1)}, "one scale for the whole tensor"),
+        ({"top": 240}, "scales to 240, not to 448"),
+    ],
+)
+def test_another_quantiser_is_named_in_the_few_rows_of_decoding(fault, cause):
+    x, w = randn((3, 256), (256, 32), dtype=BF16)
+    passes(quantised_product(x, w, work=BF16), x, w, op=quantised_product)
+    assert cause in fails(quantised_product(x, w, **fault), x, w, op=quantised_product)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_clipped_gradient_may_meet_its_bounds_exactly_in_16_bits(seed):
+    def gradient(new, old, advantage):
+        ratio = ((new := new.detach().requires_grad_()) - old).exp()
+        loss = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+        return torch.autograd.grad(loss, new)[0]
+
+    new, step, advantage = torch.randn(3, 200, 32, generator=torch.Generator().manual_seed(seed))
+    operands = [x.to(BF16) for x in (new, new + step / 5, advantage)]
+    passes(gradient(*operands), *operands, op=gradient)
+
+
+def test_a_routers_indices_may_differ_at_rare_ties():
+    def router(x, gate):
+        shares, chosen = (x @ gate.T).float().softmax(-1).topk(4)
+        return shares.to(x.dtype), chosen
+
+    for seed in range(20):
+        x, gate = torch.randn(264, 64, generator=torch.Generator().manual_seed(seed)).split(200)
+        operands = x.half(), (gate / 8).half()
+        passes(router(*operands), *operands, op=router)
+
+
 def test_the_first_two_runs_with_moved_ties_swap_all_near_neighbours():
     scores = torch.tensor([1.0, 1.0, 0.0]).repeat(40, 1).T
     reruns = Reruns(lambda: {"best": scores.argmax(0)}, gl.device("h100"), Allowed())

@@ -281,3 +281,33 @@ def test_experts_that_count_their_tokens_in_floats_can_be_judged():
             return torch.cat([x[:end].sin(), x[end:].cos()])
 
     assert traced(Experts(), X).compare(traced(Experts(), X.bfloat16())).first_fault is None
+
+
+class Routed(nn.Module):
+    class Gate(nn.Module):
+        top = 2
+
+        def forward(self, x):
+            return x.softmax(-1), x.softmax(-1).topk(self.top).values
+
+    class Mixer(nn.Module):
+        def forward(self, x, shares):
+            return x * shares.sum(-1, keepdim=True)
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.mixer = self.Gate(), self.Mixer()
+
+    def forward(self, x):
+        return self.mixer(x, self.gate(x)[1])
+
+
+def test_a_tensor_of_another_shape_is_the_fault_of_its_maker_and_not_of_its_user():
+    model, port, x = Routed(), Routed(), torch.arange(128.0).view(16, 8).sin()
+    port.gate.top = 1
+    with gl.trace(model) as ours:
+        model(x)
+    with gl.trace(port) as theirs:
+        port(x)
+    found = ours.compare(theirs)
+    assert found.first_fault == "gate" and "has the shape (16, 1)" in found.summary
