@@ -208,7 +208,7 @@ def _agreement(
     failing = tolerance_used(actual, expected, atol, rtol) > 1
     with np.errstate(invalid="ignore"):
         gaps = np.abs(actual - expected)[differs]
-        needed = gaps - rtol * np.abs(expected[differs])
+        needed = (np.abs(actual - expected) - rtol * np.abs(expected))[actual != expected]
     largest, most = (
         np.nan_to_num(x, nan=np.inf, posinf=np.inf).max(initial=0) for x in (gaps, needed)
     )

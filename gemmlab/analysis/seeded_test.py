@@ -31,6 +31,8 @@ Orders = dict[str, Sequence[Schedule | None]]  # for each device, by its label
 _FAILURE_RATE = 1e-3  # of a whole test, by the fitted tail
 _MARGIN = 1.25
 _HEAVY = 1.0  # the Weibull power past which a tail is taken for a power law
+_PAST_ALL, _PAST_A_SAMPLE = 4, 16  # times the largest error seen, that own operands may get
+_NEGLIGIBLE = 1e-3  # of the largest error
 _SEEDS_WITH_BUGS = 20
 
 
@@ -67,32 +69,34 @@ class Tail:
 
     As a Weibull tail, log P(X > x) falls as x ** (1 / `power`): `power` is about 0.5 for a Gaussian
     and 1 for an exponential. As a Pareto tail, P(X > x) falls as x ** (-1 / `index`), by Hill's
-    estimator. `is_pareto` says which to go by.
+    estimator. `is_pareto` says which to go by. Zeros, as from rows of padding, have no part in the
+    fit, and `share` is that of the other values.
     """
 
     threshold: float
-    depth: float  # -log P(X > threshold)
+    depth: float  # -log P(X > threshold), for a positive X
     power: float
     index: float
     largest: float
     is_pareto: bool
+    share: float = 1.0
 
     @classmethod
     def fit(cls, sample: np.ndarray, is_pareto: bool = False) -> "Tail":
         positive = np.sort(sample[sample > 0])[::-1]
-        count = min(max(math.isqrt(sample.size), 20), len(positive) - 1, sample.size // 4)
-        if count < 2:
+        size = len(positive)
+        if (count := min(max(math.isqrt(size), 20), size // 4)) < 2:
             largest = float(positive.max(initial=0))
             return cls(largest, math.log(sample.size + 2), 1.0, 0.0, largest, False)
-        depth = math.log(sample.size / (count + 0.5))
-        depths = _log(sample.size / (np.arange(count) + 0.5))
+        depth, depths = math.log(size / (count + 0.5)), _log(size / (np.arange(count) + 0.5))
         index = float(_log(positive[:count] / positive[count]).mean())
         power = index / float(_log(depths / depth).mean())
-        return cls(float(positive[count]), depth, power, index, float(positive[0]), is_pareto)
+        threshold, largest = float(positive[count]), float(positive[0])
+        return cls(threshold, depth, power, index, largest, is_pareto, size / sample.size)
 
     def quantile(self, probability: float) -> float:
         """The value that is exceeded with this probability, and at least the sample's largest."""
-        depth = -math.log(probability)
+        depth = max(-math.log(probability / self.share), self.depth)
         growth = (
             math.exp(self.index * (depth - self.depth))
             if self.is_pareto
@@ -106,8 +110,8 @@ class Tail:
             return float(value < self.largest)
         excess = math.log(value / self.threshold)
         if self.is_pareto:
-            return math.exp(min(-self.depth - excess / self.index, 0))
-        return math.exp(-self.depth * math.exp(min(excess / self.power, 50)))
+            return self.share * math.exp(min(-self.depth - excess / self.index, 0))
+        return self.share * math.exp(-self.depth * math.exp(min(excess / self.power, 50)))
 
 
 @dataclass
@@ -126,9 +130,9 @@ class SeededTest:
         trials = self.trials
         fitted = [self._required_atol(runs) for runs in self._seeded_runs(orders, 0)]
         errors, sizes = (np.concatenate(arrays) for arrays in zip(*fitted, strict=True))
-        atol, slope, self.is_heavy = _fit(errors, sizes, trials.outputs, math.prod(trials.sample))
-        for whole in trials.wholes:
-            errors, sizes = self._required_atol(list(self._runs(whole, orders)))
+        wholes = [self._required_atol(list(self._runs(whole, orders))) for whole in trials.wholes]
+        atol, slope, self.is_heavy = _fit(errors, sizes, wholes, trials)
+        for errors, sizes in wholes:
             atol = max(atol, _MARGIN * float((errors - slope * sizes).max()))
         return _rounded_up(atol), _rounded_up(slope + 2 * self.output.unit_roundoff)
 
@@ -251,18 +255,29 @@ def _used_by_bugs(good: _Run, atol: float, rtol: float) -> dict[str, float]:
 
 
 def _fit(
-    errors: np.ndarray, sizes: np.ndarray, outputs: int, sampled: int
+    errors: np.ndarray,
+    sizes: np.ndarray,
+    wholes: list[tuple[np.ndarray, np.ndarray]],
+    trials: Trials,
 ) -> tuple[float, float, bool]:
     """The atol and the part of rtol that cover the errors, and whether their tail is heavy."""
+    outputs, sampled = trials.outputs, math.prod(trials.sample)
     is_heavy = Tail.fit(errors).power > _HEAVY
     # A heavy tail holds rare events, such as two large products that cancel, which a sample misses.
     margin = _MARGIN * min((outputs / sampled) ** 0.125, 2) ** is_heavy
     rate = _FAILURE_RATE * (10 if is_heavy else 1)
 
     def atol(weight: float) -> float:
-        return margin * Tail.fit(errors / (1 + weight * sizes), is_heavy).quantile(rate / outputs)
+        tail = Tail.fit(errors / (1 + weight * sizes), is_heavy)
+        fitted = margin * tail.quantile(rate / outputs)
+        if trials.is_drawn:
+            return fitted
+        # Rows of very unlike sizes mimic an endless tail, but the largest of them have been run.
+        seen = max([tail.largest, *(float((x / (1 + weight * y)).max()) for x, y in wholes)])
+        return min(fitted, seen * (_PAST_ALL if wholes or sampled == outputs else _PAST_A_SAMPLE))
 
-    weight = 0.25 / (float(np.median(sizes)) or math.inf)
+    telling = sizes[errors >= _NEGLIGIBLE * errors.max()]  # and not those of padding
+    weight = 0.25 / (float(np.median(telling)) or math.inf)
     flat, sloped = atol(0), atol(weight)
     if sloped * (1 + weight * sizes.mean()) < 0.7 * flat:
         return sloped, sloped * weight, is_heavy

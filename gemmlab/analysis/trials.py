@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from gemmlab.kinds.product import MatrixProduct, Window
 Trial = Callable[[AnyDevice | None], Problem]
 
 _WHOLE = 1024  # trials' worth of work, up to which the user's own product is also run whole
+_OUTSTANDING = 16  # times the median line's largest value
 _NO_PLAIN_PRODUCTS = ("conv2d", "conv_transpose2d", "attention")
 
 
@@ -35,6 +36,10 @@ class Trials(NamedTuple):
     wholes: Sequence[Trial] = ()  # every output of the user's own products, if the seeds sample
     shuffled: int = 0  # the columns of a drawn product, which each trial shuffles to pick some
     is_a_gemm: bool = True  # torch's flags for 16-bit partial sums reach no other kernel
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.shuffled > 0
 
 
 def drawn_trials(
@@ -118,12 +123,19 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
     def whole_matrix(matrix: int, device: AnyDevice | None) -> Problem:
         return whole(device).window(matrix, slice(None), slice(None))
 
+    @cache
+    def sizes_in(matrix: int) -> list[np.ndarray]:
+        left, right, *_ = whole_matrix(matrix, None).terms()
+        return [np.abs(x).max(1) for x in (left, right.T)]
+
     def of_seed(seed: int) -> Trial:
         rng = np.random.default_rng(seed)
         matrix, orders = int(rng.integers(matrices)), [rng.permutation(n) for n in (rows, columns)]
         if seed == 0:
-            left, right, *_ = whole_matrix(matrix, None).terms()
-            orders = [np.argsort(-np.abs(x).max(1), kind="stable") for x in (left, right.T)]
+            orders = [np.argsort(-x, kind="stable") for x in sizes_in(matrix)]
+        elif matrices == 1:
+            pairs = zip(orders, sizes_in(0), sample, strict=True)
+            orders = [_outstanding_first(order, x, count // 2) for order, x, count in pairs]
         picked = [np.sort(order[:count]) for order, count in zip(orders, sample, strict=True)]
 
         def trial(device: AnyDevice | None) -> Problem:
@@ -139,3 +151,9 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
     affordable = outputs > math.prod(sample) and outputs * length <= _WHOLE * (work or math.inf)
     wholes = [partial(whole_matrix, matrix) for matrix in range(matrices if affordable else 0)]
     return Trials(outputs, length, sample, of_seed, wholes, is_a_gemm=is_a_gemm)
+
+
+def _outstanding_first(order: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:
+    """A few lines may make all the large errors, as among padding, and chance would miss them."""
+    first = order[sizes[order] > _OUTSTANDING * np.median(sizes)][:most]
+    return np.concatenate([first, order[~np.isin(order, first)]])

@@ -295,3 +295,23 @@ def test_nan_and_empty_products_are_described_as_what_they_are():
     assert "NaN on both" in gl.compare(nan, ones, devices=["h100", "mi300"]).summary
     with pytest.raises(gl.InputError, match="no element to follow"):
         gl.explain(nan[:0], ones, device="h100", element="worst")
+
+
+@pytest.mark.parametrize("padding", [0, 1e-4])
+@pytest.mark.parametrize("rows", [1, 2, 8])
+def test_rows_of_padding_do_not_loosen_a_tolerance(rows, padding):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(x, generator=generator).half() for x in ((1024, 256), (256, 64)))
+    a[rows:] *= padding
+    options = {"out_dtype": "float32"}
+    found = gl.tolerance(a, b, devices="h100", seeds=20, sample_work=1 << 18, **options)
+    exact = a.double() @ b.double()
+    error = (gl.matmul(a, b, device="h100", **options).values - exact).abs()
+    allowed = found.atol + found.rtol * exact.abs()
+    assert (error <= allowed).all() and allowed.max() < 20 * error.max()
+
+
+def test_no_atol_passes_a_nan():
+    a = torch.ones(4, 16).fill_diagonal_(torch.nan)
+    pairs = gl.compare(a, torch.ones(16, 4), devices=["h100", "mi300"], dtype="bf16").pairs
+    assert pairs.differing_share.item() == 0 and pairs.atol_needed.item() == torch.inf
