@@ -17,7 +17,7 @@ from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.devices.device import Device
 from gemmlab.errors import GemmlabError, InputError, NotModelledError, RefusedError, warn
 from gemmlab.evidence import weakest
-from gemmlab.formats.records import E4M3, FLOAT32, get_format
+from gemmlab.formats.records import E4M3, FLOAT32, TF32, get_format
 from gemmlab.formats.tensors import torch_dtype, type_name
 from gemmlab.limits import require_room
 from gemmlab.models.emulation import emulated_device
@@ -108,6 +108,8 @@ def evaluate(
     with ExitStack() as undo, torch.no_grad(), bar("evaluate", passes) as advance:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
+        for kind in ("cpu", "cuda"):  # a recipe names the types
+            undo.enter_context(torch.autocast(kind, enabled=False))
         model.eval()
         scorer = _Scorer(model, samples, advance)
         for recipe, patterns in choices.items():
@@ -189,6 +191,11 @@ class _Scorer:
         if (unused := state.recipes.unused()) and not is_only_converted:
             warn(unused)
         notes += state.recipes.provenance()
+        is_asked = any(
+            x.name == TF32.name for r in state.recipes.in_use for x in r.products.values()
+        )
+        if not is_asked and any(TF32.name in x.formats for x in products):
+            notes.append("torch's flags made some products TF32")
         if not np.isfinite(found.kl).all():
             notes.append("some logits are not finite")
         if state.first_overflow:

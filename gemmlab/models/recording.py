@@ -221,8 +221,8 @@ class Recording:
                 flags = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
                 self.device, self.allows_tf32 = x.device, "tf32" in flags
         while self._products:  # that were emulated
-            self.device, plan = self._products.pop()
-            used = {x.get("format") for x in plan["operands"].values() if isinstance(x, dict)}
+            product = self._products.pop()
+            self.device, used = product.device, product.formats
             self.allows_tf32 |= "tf32" in used
             self.precision = coarsest(self.precision, *(x for x in HALVES if name_of(x) in used))
 

@@ -29,7 +29,7 @@ class Sample:
         """On the CPU, as (samples, classes) or (samples, positions, classes)."""
         like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
         inputs = {
-            key: x.to(like if x.is_floating_point() else like.device) if torch.is_tensor(x) else x
+            key: _copy_for(x, like) if torch.is_tensor(x) else x
             for key, x in self.inputs.items()
             if key != _LABELS or (self.has_decoder and _DECODER_IDS not in self.inputs)
         }
@@ -109,6 +109,11 @@ def read_samples(given: Any, model: nn.Module) -> list[Sample]:
     parts = [slice(i, i + 1) for i in range(min(sizes))] if len(sizes) == 1 else [slice(None)]
     each = ({k: x[i] if getattr(x, "ndim", 0) else x for k, x in inputs.items()} for i in parts)
     return [Sample(own, by_name, has_decoder, is_echoed) for own in each]
+
+
+def _copy_for(x: Tensor, weight: Tensor) -> Tensor:
+    """A copy, as the model may change its input in place."""
+    return x.to(weight.device, weight.dtype if x.is_floating_point() else x.dtype, copy=True)
 
 
 def _logits_in(output: Any) -> Tensor:

@@ -44,6 +44,11 @@ class DevicePlan(NamedTuple):
     device: AnyDevice
     plan: Plan
 
+    @property
+    def formats(self) -> set[str | None]:
+        """The names of its operands' formats."""
+        return {x.get("format") for x in self.plan["operands"].values() if isinstance(x, dict)}
+
 
 _WATCHERS: ContextVar[tuple[list[DevicePlan], ...]] = ContextVar("watchers", default=())
 

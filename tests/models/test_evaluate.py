@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import gemmlab as gl
+from gemmlab.backends.live.torch_flags import precision_flags
 from gemmlab.cli import main
 from gemmlab.files.extract import DEFAULT_TEXT, load_model
 from gemmlab.models.evaluation import Evaluation, Scores
@@ -214,7 +215,8 @@ def test_any_model_with_logits_gets_kl_and_agreement_and_no_perplexity(name):
     own, wanted = (x[counts].flatten(0, -2).double() for x in (own, model(**inputs).logits))
     kl = functional.kl_div(own.log_softmax(1), wanted.softmax(1), reduction="batchmean")
     row = answer.table.iloc[0]
-    assert (row.tokens, row.note) == (len(own), "") and row.kl == pytest.approx(float(kl), 1e-2)
+    assert row.tokens == len(own) and row.kl == pytest.approx(float(kl), 1e-2)
+    assert row.note == "torch's flags made some products TF32" * ("images" in name)  # by cuDNN's
     assert row.top1_agreement == float((own.argmax(1) == wanted.argmax(1)).double().mean())
     assert (answer.table.kl > 0).all() and answer.table.perplexity.isna().all()
     assert "no perplexity" in answer.summary and "perplexity_ratio" not in repr(answer)
@@ -329,3 +331,24 @@ def test_the_command_refuses_what_it_can_before_it_runs(model, tmp_path, capsys)
         assert main(["evaluate", str(tmp_path), *flags]) == 2
         message = capsys.readouterr().err.strip()
         assert words in message and not message.endswith(":")
+
+
+def kl_of(model, x, recipes=("none", "row")):
+    return gl.evaluate(model, x, devices=["h100", "mi300"], recipes=recipes, noise_runs=0).table
+
+
+def test_a_model_that_changes_its_input_in_place_gets_a_copy_each_time():
+    layer, x = nn.Linear(64, 8), torch.arange(256.0).view(4, 64).sin()
+    before, expected = x.clone(), kl_of(nn.Sequential(nn.SiLU(), layer), x).kl
+    assert kl_of(nn.Sequential(nn.SiLU(inplace=True), layer), x).kl.equals(expected)
+    assert x.equal(before)
+
+
+def test_autocast_does_not_replace_a_recipe_and_tf32_by_a_flag_is_noted():
+    model, x = nn.Linear(64, 8), torch.arange(256.0).view(4, 64).sin()
+    expected = kl_of(model, x, ["none", "tf32", "fp16"])
+    with torch.autocast("cpu"):
+        assert kl_of(model, x, ["none", "tf32", "fp16"]).kl.equals(expected.kl)
+    assert not expected.note.any()
+    with precision_flags(tf32=True):
+        assert kl_of(model, x, "none").note.str.contains("TF32").all()
