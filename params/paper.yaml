@@ -5,8 +5,8 @@ studies: [template]
 title: Splitting the sum on two GPUs
 authors: []
 abstract: >
-  A long sum on a matrix unit gathers rounding errors. We emulate float16 products bit by bit, and
-  compare one chain with several.
+  A long sum on a matrix unit gathers rounding errors. We emulate float16 products with float32
+  outputs bit by bit, and compare one chain with several.
 bibliography: null  # your own .bib file, from this folder
 
 # A key of the notebook's parameters cell replaces its value there, as in:
