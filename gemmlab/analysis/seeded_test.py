@@ -210,6 +210,9 @@ class SeededTest:
                 need = np.maximum(need, smooth + subnormal_ulp * (smooth > 0))
             elif expected.unrounded is not None:
                 need = np.maximum(need, np.abs(actual.values - expected.unrounded) - ulp / 2)
+            if isinstance(self.basis, str) and expected.unrounded is not None:
+                # A test that does not round its reference sees even a right subnormal output err.
+                need = np.maximum(need, np.abs(actual.values - expected.unrounded) - ulp)
             needs.append(np.maximum(need, 0))
         return np.max(needs, 0).ravel(), size.ravel()
 

@@ -230,6 +230,8 @@ def _in_words(checked: Checked, seeds: int, outputs: str) -> str:
         text += f" Each ran a {outputs}; for the whole output the estimated rate is {chance}."
     if rate > 0.01:
         text += " That is over 1%: fit it to more seeds."
+    elif estimate > 0.01:
+        text += " That is over 1%: raise sample_work, so that less is extrapolated."
     if missed := "; ".join(bugs.bug[bugs.caught_share < 1]):
         return f"{text}\nIt can let these bugs through: {missed}."
     return f"{text}\nIt caught every planted bug."

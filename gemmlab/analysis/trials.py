@@ -15,13 +15,14 @@ from gemmlab.analysis.sampling import sample_size
 from gemmlab.backends.choice import AnyDevice
 from gemmlab.errors import InputError, NotModelledError, choose
 from gemmlab.formats.tensors import read_values
+from gemmlab.kinds.attention import Attention
 from gemmlab.kinds.problem import Problem
 from gemmlab.kinds.product import MatrixProduct, Window
 
 # One seed's problem for each device, and with None that of the operands as given.
 Trial = Callable[[AnyDevice | None], Problem]
 
-_WHOLE = 1024  # trials' worth of work, up to which the user's own product is also run whole
+_WHOLE = 1024  # trials' worth of work, up to which the user's own matrices are also run whole
 _OUTSTANDING = 16  # times the median line's largest value
 _NO_PLAIN_PRODUCTS = ("conv2d", "conv_transpose2d", "attention")
 
@@ -33,7 +34,7 @@ class Trials(NamedTuple):
     length: int
     sample: tuple[int, int]
     of_seed: Callable[[int], Trial]
-    wholes: Sequence[Trial] = ()  # every output of the user's own products, if the seeds sample
+    wholes: Sequence[Trial] = ()  # every output of the user's largest products, if the seeds sample
     shuffled: int = 0  # the columns of a drawn product, which each trial shuffles to pick some
     is_a_gemm: bool = True  # torch's flags for 16-bit partial sums reach no other kernel
 
@@ -128,13 +129,18 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
         left, right, *_ = whole_matrix(matrix, None).terms()
         return [np.abs(x).max(1) for x in (left, right.T)]
 
+    weights = _weights_of_matrices(ideal) if matrices > 1 else np.ones(1)
+    largest_first = np.argsort(-weights, kind="stable").tolist()
+
     def of_seed(seed: int) -> Trial:
-        rng = np.random.default_rng(seed)
-        matrix, orders = int(rng.integers(matrices)), [rng.permutation(n) for n in (rows, columns)]
+        rng, matrix = np.random.default_rng(seed), largest_first[0]
+        if seed and matrices > 1:
+            matrix = int(rng.choice(matrices, p=weights))
+        orders = [rng.permutation(n) for n in (rows, columns)]
         if seed == 0:
             orders = [np.argsort(-x, kind="stable") for x in sizes_in(matrix)]
-        elif matrices == 1:
-            pairs = zip(orders, sizes_in(0), sample, strict=True)
+        elif matrices == 1 or is_a_gemm:
+            pairs = zip(orders, sizes_in(matrix), sample, strict=True)
             orders = [_outstanding_first(order, x, count // 2) for order, x, count in pairs]
         picked = [np.sort(order[:count]) for order, count in zip(orders, sample, strict=True)]
 
@@ -148,9 +154,26 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
 
         return trial
 
-    affordable = outputs > math.prod(sample) and outputs * length <= _WHOLE * (work or math.inf)
-    wholes = [partial(whole_matrix, matrix) for matrix in range(matrices if affordable else 0)]
+    affordable = min(_WHOLE * (work or math.inf) / (rows * columns * length), matrices)
+    run_whole = largest_first[: int(affordable)] if outputs > math.prod(sample) else []
+    wholes = [partial(whole_matrix, matrix) for matrix in run_whole]
     return Trials(outputs, length, sample, of_seed, wholes, is_a_gemm=is_a_gemm)
+
+
+def _weights_of_matrices(problem: Problem) -> np.ndarray:
+    """The chance that a seed takes each matrix of a batch, by the square of its size."""
+
+    def largest(x: np.ndarray) -> np.ndarray:
+        return np.abs(x).max((-2, -1)).astype(np.float64)
+
+    sizes = np.ones(problem.matrices[0])
+    if isinstance(problem, Attention):
+        sizes = largest(problem.values).ravel()
+    elif problem.operator not in _NO_PLAIN_PRODUCTS:
+        left, right, *_ = problem.terms()
+        sizes = (largest(left) * largest(right)).ravel()
+    weights = np.nan_to_num(np.square(sizes / (sizes.max() or 1)), nan=1) + 1e-9
+    return weights / weights.sum()
 
 
 def _outstanding_first(order: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:

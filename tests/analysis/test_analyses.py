@@ -315,3 +315,21 @@ def test_no_atol_passes_a_nan():
     a = torch.ones(4, 16).fill_diagonal_(torch.nan)
     pairs = gl.compare(a, torch.ones(16, 4), devices=["h100", "mi300"], dtype="bf16").pairs
     assert pairs.differing_share.item() == 0 and pairs.atol_needed.item() == torch.inf
+
+
+@pytest.mark.parametrize("others", [0, 1e-3])
+def test_a_tolerance_finds_the_one_large_matrix_of_a_batch(others):
+    a, b = torch.randn(2, 1100, 32, 32, generator=torch.Generator().manual_seed(0)).half()
+    a[torch.arange(1100) != 701] *= others
+    options = {"out_dtype": "float32"}
+    found = gl.tolerance(a, b, devices="h100", seeds=10, sample_work=1 << 13, **options)
+    values = gl.matmul(a, b, device="h100", **options).values.double()
+    torch.testing.assert_close(values, a.double() @ b.double(), atol=found.atol, rtol=found.rtol)
+    assert (found.bugs.caught_share == 1).all()
+
+
+def test_a_tolerance_passes_subnormal_outputs_that_are_rounded_once():
+    a = (torch.arange(1, 65) * 2.0**-14).diag().half()
+    b = torch.full((64, 8), 3 * 2.0**-13).half()
+    found, exact = gl.tolerance(a, b, devices="h100", seeds=5), a.double() @ b.double()
+    torch.testing.assert_close(exact.half().double(), exact, atol=found.atol, rtol=found.rtol)
