@@ -166,11 +166,13 @@ class _Scorer:
             with precision_flags():
                 logits = sample.reference_logits(self._in_float32)
                 if not self._wanted:
-                    self._is_causal = sample.is_causal(self._in_float32, logits)
+                    self._is_causal, first = sample.is_causal(self._in_float32, logits), logits
             needed = len(samples) * logits.nbytes
             require_room("keeping the float32 logits", needed, 0, "Pass fewer samples")
             self._wanted.append(sample.predictions(logits, self._is_causal))
             advance(1)
+        with precision_flags():
+            samples[0].require_repeatable(self._in_float32, first)
         if not any(len(logits) for logits, _ in self._wanted):
             raise InputError("attention_mask and labels leave no position to score")
         self.reference = Scores.of((logits, logits, tokens) for logits, tokens in self._wanted)

@@ -1,5 +1,6 @@
 """The inputs of `evaluate`: one sample at a time, and the predictions of each that count."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -29,12 +30,12 @@ class Sample:
         """On the CPU, as (samples, classes) or (samples, positions, classes)."""
         like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
         inputs = {
-            key: _copy_for(x, like) if torch.is_tensor(x) else x
+            key: _copy_for(x, like)
             for key, x in self.inputs.items()
             if key != _LABELS or (self.has_decoder and _DECODER_IDS not in self.inputs)
         }
         first = [] if self.by_name else [inputs.pop(next(iter(inputs)))]
-        return _logits_in(model(*first, **inputs)).cpu()
+        return _logits_in(model(*first, **inputs)).to("cpu", copy=True)  # it may reuse a buffer
 
     def reference_logits(self, model: nn.Module) -> Tensor:
         """Without emulation, a failure is that of the inputs."""
@@ -74,8 +75,15 @@ class Sample:
         changed, earlier = ids.clone(), real[:start]
         changed[0, real[start:]] = (ids[0, real[start:]] - 1).abs()
         after = replace(self, inputs=self.inputs | {_IDS: changed}).reference_logits(model)
-        before, after = (x[0, earlier].nan_to_num(0, 0, 0).double() for x in (logits, after))
-        return bool((after - before).norm() <= 1e-4 * before.norm())  # experts' sums may move
+        return _are_alike(logits[0, earlier], after[0, earlier])
+
+    def require_repeatable(self, model: nn.Module, logits: Tensor) -> None:
+        """Or the drift from one pass to the next would be put down to a device."""
+        if not _are_alike(logits, self.reference_logits(model)):
+            raise InputError(
+                "the model gives other logits when it reads a sample again, in eval mode: turn off "
+                "whatever is random or keeps state between calls, such as a memory or an observer"
+            )
 
     def _differs(self, key: str, value: int, logits: Tensor) -> Tensor:
         """For each row of the logits; true where that input has no entry for each."""
@@ -111,8 +119,15 @@ def read_samples(given: Any, model: nn.Module) -> list[Sample]:
     return [Sample(own, by_name, has_decoder, is_echoed) for own in each]
 
 
-def _copy_for(x: Tensor, weight: Tensor) -> Tensor:
-    """A copy, as the model may change its input in place."""
+def _are_alike(logits: Tensor, others: Tensor) -> bool:
+    before, after = (x.nan_to_num(0, 0, 0).double() for x in (logits, others))
+    return bool((after - before).norm() <= 1e-4 * before.norm())  # experts' sums may move
+
+
+def _copy_for(x: Any, weight: Tensor) -> Any:
+    """A copy, as the model may change its input in place, or fill a cache."""
+    if not torch.is_tensor(x):
+        return copy.deepcopy(x)
     return x.to(weight.device, weight.dtype if x.is_floating_point() else x.dtype, copy=True)
 
 

@@ -352,3 +352,32 @@ def test_autocast_does_not_replace_a_recipe_and_tf32_by_a_flag_is_noted():
     assert not expected.note.any()
     with precision_flags(tf32=True):
         assert kl_of(model, x, "none").note.str.contains("TF32").all()
+
+
+class Buffered(nn.Linear):
+    """It writes each output to one buffer. With a `memory`, the last output counts too."""
+
+    def __init__(self, memory):
+        super().__init__(64, 8)
+        self.memory, self.out = memory, torch.zeros(1, 8)
+
+    def forward(self, x):
+        return self.out.copy_(super().forward(x) + self.memory * self.out)
+
+
+def test_a_reused_output_is_copied_and_a_model_with_a_memory_is_refused():
+    x = torch.arange(256.0).view(4, 64).sin()
+    assert (kl_of(Buffered(0), x, "none").kl < 1e-10).all()
+    with pytest.raises(gl.InputError, match="keeps state"):
+        kl_of(Buffered(0.5), x)
+
+
+def test_each_pass_gets_the_cache_as_it_was_given():
+    class Cached(nn.Linear):
+        def forward(self, x, cache):
+            cache["inputs"].append(x)
+            return super().forward(sum(cache["inputs"]))
+
+    given = {"x": torch.arange(256.0).view(4, 64).sin(), "cache": {"inputs": []}}
+    assert (kl_of(Cached(64, 8), given, "none").kl < 1e-10).all()
+    assert given["cache"] == {"inputs": []}
