@@ -16,6 +16,7 @@ from gemmlab.files.layer import Files, Operands, read_operands
 from gemmlab.quant.quantized import Quantized
 
 _STAND_IN_ROWS = 64
+_DOMINANT = 16  # times the median line's sum of squares
 # The multiply-adds that an output counts for at least: its errors take time and memory at any K.
 _LEAST_WORK = 512
 
@@ -65,7 +66,7 @@ def load_layer(
         and shapes in the files decide.
     sample_work : float, optional
         The most multiply-adds to spend on the product, whose outputs are sampled to fit. By default
-        all are kept.
+        all are kept. A few rows or columns that hold most of its size are always in the sample.
     seed : int
         Of the sample, and of any synthetic operand.
 
@@ -133,7 +134,22 @@ def _layer(a: Any, b: np.ndarray, description: str, work: float | None, seed: in
     """`a` is a tensor, or None for Gaussian activations."""
     rng = np.random.default_rng(seed)
     a = rng.standard_normal((_STAND_IN_ROWS, len(b))) if a is None else a.numpy()
-    return Layer((a, b), sample_layer(len(a), b.shape, work, seed), description)
+    sample = sample_layer(len(a), b.shape, work, seed)
+    if str(sample) != "all":
+        rows = _with_dominant(sample.rows, np.einsum("ij,ij->i", a, a))
+        columns = _with_dominant(sample.columns, np.square(a[rows] @ b).sum(0))
+        sample = Sample(rows, columns, sample.shape)
+    return Layer((a, b), sample, description)
+
+
+def _with_dominant(drawn: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """A few lines may hold most of the squares, as a first token does. Chance would miss them."""
+    largest = np.argsort(-squares, kind="stable")[: len(drawn) // 2]
+    largest = largest[squares[largest] > _DOMINANT * np.median(squares)]
+    if not squares[largest].sum() > squares.sum() / 2:
+        return drawn
+    others = np.random.default_rng(0).permutation(np.setdiff1d(drawn, largest))
+    return np.sort(np.concatenate([largest, others])[: len(drawn)])
 
 
 def _read_files(tensors: Any, operands: Mapping[str, str] | None, seed: int) -> Operands | None:

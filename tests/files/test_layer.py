@@ -214,3 +214,13 @@ def test_a_distilgpt2_layer_goes_from_the_hub_to_a_report(
     text = " ".join(pdf_text(tmp_path / "mi300"))
     assert "6×3072×768" in text and "layer.safetensors" in text
     assert "layer int4" in text and "768×3072 int4 weights" in text
+
+
+def test_a_sample_holds_the_row_and_the_column_that_make_most_of_the_output(tmp_path):
+    x, w = np.random.default_rng(0).standard_normal((2, 1024, 512))
+    x[700] *= 1000
+    w[300] = x[700] / 1000
+    np.savez(tmp_path / "layer.npz", x=x, w=w * np.where(np.arange(1024) == 300, 3, 1)[:, None])
+    layer = gl.studies.load_layer(tmp_path / "layer.npz", sample_work=512 * 256)
+    assert layer.outputs == "16×16 sample"
+    assert (layer.a @ layer.b).max() == pytest.approx(3 * x[700] @ w[300])
