@@ -199,15 +199,15 @@ class TraceComparison(Answer):
                 judged[point] = layer, Finding("undecided", text)
         for point, (layer, found) in judged.items():
             if found.verdict == "fault":
-                judged[point] = self._misshapen_input(layer) or (layer, found)
+                judged[point] = layer, Finding("fault", found.text + self._misshapen_input(layer))
         for verdict in ("fault", "undecided", "rounding"):
             for layer, found in judged.values():
                 if found.verdict == verdict:
                     worst.setdefault(layer, found)
         return worst
 
-    def _misshapen_input(self, layer: str) -> tuple[str, Finding] | None:
-        """Such a layer could not be given its own inputs, so the fault is that of their maker."""
+    def _misshapen_input(self, layer: str) -> str:
+        """A line on an input that could not be replayed. It may be the fault, or only a layout."""
         pairs = (
             (point, (tuple(y.shape), tuple(x.shape)))
             for point, x in self._ours.items()
@@ -218,9 +218,11 @@ class TraceComparison(Answer):
         for point, shapes in pairs:
             maker, _, place = makers.setdefault(shapes, point)
             if point[0] == layer and not point[2].startswith("output"):
-                text = "{} of {} has the shape {}, and in the reference {}."
-                return maker, Finding("fault", text.format(place.capitalize(), maker, *shapes))
-        return None
+                return (
+                    f"\nThe fault may lie before it: {place} of {maker} has the shape {shapes[0]}, "
+                    f"and in the reference {shapes[1]}, so the layer was not given that input."
+                )
+        return ""
 
     def _judge(self, seen: Points, count: int) -> dict[Point, tuple[str, Finding]]:
         """The layer that made each tensor, and its finding. The first `count` runs take part."""

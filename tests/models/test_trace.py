@@ -302,7 +302,7 @@ class Routed(nn.Module):
         return self.mixer(x, self.gate(x)[1])
 
 
-def test_a_tensor_of_another_shape_is_the_fault_of_its_maker_and_not_of_its_user():
+def test_a_wrong_layer_with_an_input_of_another_shape_names_its_maker():
     model, port, x = Routed(), Routed(), torch.arange(128.0).view(16, 8).sin()
     port.gate.top = 1
     with gl.trace(model) as ours:
@@ -310,4 +310,5 @@ def test_a_tensor_of_another_shape_is_the_fault_of_its_maker_and_not_of_its_user
     with gl.trace(port) as theirs:
         port(x)
     found = ours.compare(theirs)
-    assert found.first_fault == "gate" and "has the shape (16, 1)" in found.summary
+    assert found.first_fault == "mixer"
+    assert "output 1 of gate has the shape (16, 1)" in found.summary
