@@ -219,8 +219,8 @@ class Envelope:
         if not min(seen_slopes) - error <= slope <= max(seen_slopes) + error:
             return None
         # The sample may have too few outputs, or rows of attention, to show a slope.
-        spread = self._spread
-        slope, error = self.slope(np.where(wrong[spread], np.nan, seen[spread]), spread)
+        wider = ... if isinstance(self.problem, Attention) else self._spread
+        slope, error = self.slope(np.where(wrong[wider], np.nan, seen[wider]), wider)
         if abs(slope) > error + 2 * max(map(abs, seen_slopes)):
             return None
         return Judgement(envelope, wrong, runs)
