@@ -31,7 +31,8 @@ Orders = dict[str, Sequence[Schedule | None]]  # for each device, by its label
 _FAILURE_RATE = 1e-3  # of a whole test, by the fitted tail
 _MARGIN = 1.25
 _HEAVY = 1.0  # the Weibull power past which a tail is taken for a power law
-_PAST_ALL, _PAST_A_SAMPLE = 4, 16  # times the largest error seen, that own operands may get
+# For the user's own operands, the fit is at most so many times the largest error that was seen.
+_CAP_IF_RUN_WHOLE, _CAP_IF_SAMPLED = 4, 16
 _NEGLIGIBLE = 1e-3  # of the largest error
 _SEEDS_WITH_BUGS = 20
 
@@ -277,7 +278,8 @@ def _fit(
             return fitted
         # Rows of very unlike sizes mimic an endless tail, but the largest of them have been run.
         seen = max([tail.largest, *(float((x / (1 + weight * y)).max()) for x, y in wholes)])
-        return min(fitted, seen * (_PAST_ALL if wholes or sampled == outputs else _PAST_A_SAMPLE))
+        cap = _CAP_IF_RUN_WHOLE if wholes or sampled == outputs else _CAP_IF_SAMPLED
+        return min(fitted, cap * seen)
 
     telling = sizes[errors >= _NEGLIGIBLE * errors.max()]  # and not those of padding
     weight = 0.25 / (float(np.median(telling)) or math.inf)

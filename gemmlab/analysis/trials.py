@@ -40,6 +40,7 @@ class Trials(NamedTuple):
 
     @property
     def is_drawn(self) -> bool:
+        """Whether each seed draws its operands, and does not take the user's own."""
         return self.shuffled > 0
 
 
@@ -126,16 +127,17 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
 
     @cache
     def sizes_in(matrix: int) -> list[np.ndarray]:
+        """The largest magnitude in each of a's M rows, and in each of b's N columns."""
         left, right, *_ = whole_matrix(matrix, None).terms()
         return [np.abs(x).max(1) for x in (left, right.T)]
 
-    weights = _weights_of_matrices(ideal) if matrices > 1 else np.ones(1)
-    largest_first = np.argsort(-weights, kind="stable").tolist()
+    chances = _chances_of_matrices(ideal) if matrices > 1 else np.ones(1)
+    largest_first = np.argsort(-chances, kind="stable").tolist()
 
     def of_seed(seed: int) -> Trial:
         rng, matrix = np.random.default_rng(seed), largest_first[0]
         if seed and matrices > 1:
-            matrix = int(rng.choice(matrices, p=weights))
+            matrix = int(rng.choice(matrices, p=chances))
         orders = [rng.permutation(n) for n in (rows, columns)]
         if seed == 0:
             orders = [np.argsort(-x, kind="stable") for x in sizes_in(matrix)]
@@ -160,7 +162,7 @@ def given_trials(call: Computation, work: float | None, is_live: bool) -> Trials
     return Trials(outputs, length, sample, of_seed, wholes, is_a_gemm=is_a_gemm)
 
 
-def _weights_of_matrices(problem: Problem) -> np.ndarray:
+def _chances_of_matrices(problem: Problem) -> np.ndarray:
     """The chance that a seed takes each matrix of a batch, by the square of its size."""
 
     def largest(x: np.ndarray) -> np.ndarray:
@@ -172,8 +174,8 @@ def _weights_of_matrices(problem: Problem) -> np.ndarray:
     elif problem.operator not in _NO_PLAIN_PRODUCTS:
         left, right, *_ = problem.terms()
         sizes = (largest(left) * largest(right)).ravel()
-    weights = np.nan_to_num(np.square(sizes / (sizes.max() or 1)), nan=1) + 1e-9
-    return weights / weights.sum()
+    chances = np.nan_to_num(np.square(sizes / (sizes.max() or 1)), nan=1) + 1e-9
+    return chances / chances.sum()
 
 
 def _outstanding_first(order: np.ndarray, sizes: np.ndarray, most: int) -> np.ndarray:

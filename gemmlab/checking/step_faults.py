@@ -17,6 +17,7 @@ from gemmlab.checking.residual import one_of, times, with_advice
 from gemmlab.checking.scatter import Scatter, distance
 from gemmlab.checking.steps import HALVES, PRODUCTS, adds_rows, name_of, rounding_error, sample
 from gemmlab.errors import NotModelledError
+from gemmlab.formats.records import fp8_pair
 from gemmlab.wording import join
 
 _WORK, _LEAST_RUNS, _MOST_RUNS = 5e7, 8, 160  # that the search may take
@@ -41,11 +42,11 @@ Change = Callable[..., Tensor]  # takes the operator, and then its arguments
 Planted = Iterator[tuple[str, Change]]  # each cause has {step} where the step's name belongs
 
 _MOST_QUANTISERS = 6  # that are tried one by one, and not by their lines
-_FP8_PAIRS = (
-    (torch.float8_e4m3fn, torch.float8_e5m2),
-    (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
-)
-_OTHER_FP8 = {own: other for pair in _FP8_PAIRS for own, other in (pair, pair[::-1])}
+_OTHER_FP8 = {
+    getattr(torch, own): getattr(torch, other)
+    for pair in map(fp8_pair, (False, True))
+    for own, other in (pair, pair[::-1])
+}
 
 
 class CauseSearch:

@@ -56,8 +56,6 @@ class TraceComparison(Answer):
         self._common = [layer for layer in own if layer in other]
         self._lone = [x for x in own if x not in other], [x for x in other if x not in own]
         self._theirs = _lined_up(own, other)
-        alike = (other[x] for x in self._common if len(own[x]) == len(other[x]))
-        self._at_equal_calls = _points([call for calls in alike for call in calls])
         self._precision = coarsest(ours.precision, theirs.precision)
         self._differences: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self.first_difference: str | None = None
@@ -197,32 +195,39 @@ class TraceComparison(Answer):
             if found.verdict != "rounding" and (point in control or point[2] == OUTPUT):
                 text = found.text if found.verdict == "undecided" else _NOT_REPEATED
                 judged[point] = layer, Finding("undecided", text)
+        misshapen = self._misshapen_inputs()
         for point, (layer, found) in judged.items():
             if found.verdict == "fault":
-                judged[point] = layer, Finding("fault", found.text + self._misshapen_input(layer))
+                judged[point] = layer, Finding("fault", found.text + misshapen.get(layer, ""))
         for verdict in ("fault", "undecided", "rounding"):
             for layer, found in judged.values():
                 if found.verdict == verdict:
                     worst.setdefault(layer, found)
         return worst
 
-    def _misshapen_input(self, layer: str) -> str:
-        """A line on an input that could not be replayed. It may be the fault, or only a layout."""
-        pairs = (
-            (point, (tuple(y.shape), tuple(x.shape)))
-            for point, x in self._ours.items()
-            if (y := self._at_equal_calls.get(point)) is not None and y.shape != x.shape
-            if x.dtype != torch.bool and not _is_mask(point[2], x)
-        )
+    def _misshapen_inputs(self) -> dict[str, str]:
+        """By layer, a line on its first input that has another shape in the other run.
+
+        That may be the fault, or only another layout.
+        """
+        own, other = (by_layer(run.calls) for run in self._runs)
+        alike = (other[x] for x in self._common if len(own[x]) == len(other[x]))
+        theirs = _points([call for calls in alike for call in calls])
         makers: dict[Any, Point] = {}
-        for point, shapes in pairs:
-            maker, _, place = makers.setdefault(shapes, point)
-            if point[0] == layer and not point[2].startswith("output"):
-                return (
-                    f"\nThe fault may lie before it: {place} of {maker} has the shape {shapes[0]}, "
-                    f"and in the reference {shapes[1]}, so the layer was not given that input."
+        lines: dict[str, str] = {}
+        for point, x in self._ours.items():
+            layer, _, place = point
+            if theirs.get(point, x).shape == x.shape or x.dtype == torch.bool or _is_mask(place, x):
+                continue
+            shapes = tuple(theirs[point].shape), tuple(x.shape)
+            maker, _, its_place = makers.setdefault(shapes, point)
+            if layer not in lines and not place.startswith("output"):
+                lines[layer] = (
+                    f"\nThe fault may lie before it: {its_place} of {maker} has the shape "
+                    f"{shapes[0]}, and in the reference {shapes[1]}, so the layer was not given "
+                    "that input."
                 )
-        return ""
+        return lines
 
     def _judge(self, seen: Points, count: int) -> dict[Point, tuple[str, Finding]]:
         """The layer that made each tensor, and its finding. The first `count` runs take part."""
