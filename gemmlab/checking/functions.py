@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from gemmlab.checking import residual
+from gemmlab.checking.cause_search import CauseSearch
 from gemmlab.checking.reruns import SAMPLE, Reruns
 from gemmlab.checking.rows import Cut
 from gemmlab.checking.scatter import TRUNCATED, Scatter
-from gemmlab.checking.step_faults import CauseSearch
 from gemmlab.checking.steps import HALVES, coarsest, fits, is_float, is_real, mapped, name_of
 from gemmlab.checking.sums import Allowed
 from gemmlab.checking.trial import Trial

@@ -1,13 +1,12 @@
 """Catch torch's operators: emulate the products, list those that cannot be, and watch the rest."""
 
-import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,22 +16,20 @@ from torch.utils import _python_dispatch as modes
 from gemmlab.errors import GemmlabError, InputError, NotModelledError
 from gemmlab.models.attention import scaled_dot_product
 from gemmlab.models.layers import FORWARD
+from gemmlab.models.operator_traits import (
+    TRAITS,
+    Traits,
+    call_in_parts,
+    comes_apart,
+    read_traits,
+    with_autocast,
+)
 from gemmlab.models.operators import emulate_operator
 from gemmlab.models.overflow import are_ordinary, has_overflowed, holds_numbers
 from gemmlab.models.products import EmulationState, ProductRunner
 from gemmlab.ops.operands import borrowing
 
-# Operators that multiply matrices inside, by the words of their names.
-_MULTIPLIES = re.compile(
-    r"(^|_)(\w{0,6}mm|\w*matmul|\w*gemm|\w{0,5}mv|v?dot|addr|conv(olution|\dd)?|attention|\w*linear"
-    r"|rnn|lstm|gru|transformer|cdist|euclidean|matrix_exp|linalg(?!_(vector_norm|cross|_powsum))"
-    r"|cholesky|\w*solve|ormqr|geqrf|affine_grid|to_mkldnn)(_|$)"
-)
-_LOOKS_SO_ONLY = re.compile(r"upsample|_choice$|_fused_(lstm|gru)_cell|check_errors")
-_HOLD_NO_PRODUCTS = ("prim", "prims", "profiler", "c10d", "_c10d_functional")
-_COMPUTES_NOTHING = re.compile(r"empty|resize|^set$")
 _COPIES, _TRANSPOSES = ("_to_copy", "clone", "index", "index_select"), ("t", "transpose")
-_AUTOCASTS = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 
 # Autograd takes these apart before a dispatch mode sees them, and their parts do not tell enough.
 _ATTENTION, _LINEAR = "scaled_dot_product_attention", "linear"
@@ -55,18 +52,6 @@ def intercepting(state: EmulationState) -> Iterator[None]:
             raise
     mode.claim_graph(first_node, [reference() for reference in list(mode.outputs.values())])
     mode.outputs = {}
-
-
-class _Traits(NamedTuple):
-    operator: Any  # held, so that its id stays its own
-    name: str  # of an in-place form, without its underscore
-    has_parts: bool  # torch can make it of other operators
-    multiplies: bool
-    is_in_place: bool = False
-    computes: bool = False  # its output holds new values
-
-
-_TRAITS: dict[int, _Traits] = {}  # by the operator's id, as its hash is a call in Python
 
 
 class Interceptor(modes.TorchDispatchMode):
@@ -98,13 +83,13 @@ class Interceptor(modes.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Most operators are views and sums, and leave with no other call of Python."""
-        traits, kwargs = _TRAITS.get(id(func)) or _read_traits(func), kwargs or {}
+        traits, kwargs = TRAITS.get(id(func)) or read_traits(func), kwargs or {}
         if traits.multiplies or traits.has_parts:
             if types:
                 return NotImplemented  # a subclass unwraps itself, and its products come back here
             tensors = _tensors_among(args, kwargs)
-            if traits.has_parts and _comes_apart(func, tensors):
-                with self, _with_autocast(func):  # in inference mode, matmul arrives whole
+            if traits.has_parts and comes_apart(func, tensors):
+                with self, with_autocast(func):  # in inference mode, matmul arrives whole
                     return self.take_apart(func, traits.name, args, kwargs)
         is_narrowed = traits.multiplies and self._casts_to_float16
         was_ordinary = (
@@ -134,7 +119,7 @@ class Interceptor(modes.TorchDispatchMode):
 
     def take_apart(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Run an operator that torch makes of others, with this mode on the stack."""
-        state, in_parts = self.state, _in_parts(func, args, kwargs)
+        state, in_parts = self.state, call_in_parts(func, args, kwargs)
         if name == _LINEAR:
             return state.layers.run_linear(args[1], in_parts)
         tensors = _tensors_among(args, kwargs)
@@ -218,7 +203,7 @@ class Interceptor(modes.TorchDispatchMode):
             not state.first_overflow and holds_numbers(x) and state.layers.current_pass() == FORWARD
         )
 
-    def _note_overflow(self, traits: _Traits, args: Any, values: Any, was_ordinary: bool) -> None:
+    def _note_overflow(self, traits: Traits, args: Any, values: Any, was_ordinary: bool) -> None:
         casts_garbage = self._follows_empty and traits.name == "_to_copy"  # torch.empty(n).half()
         if (
             not casts_garbage
@@ -272,53 +257,6 @@ class Interceptor(modes.TorchDispatchMode):
 def _open_blocks() -> list[Interceptor]:
     """This thread's, the innermost last."""
     return [x for x in modes._get_current_dispatch_mode_stack() if isinstance(x, Interceptor)]
-
-
-def _read_traits(func: Any) -> _Traits:
-    if isinstance(func, torch._ops.HigherOrderOperator):
-        return _Traits(func, f"higher_order::{func.name()}", False, True)
-    has_parts = _has_kernel(func, "CompositeImplicitAutograd")
-    has_parts = has_parts and not _has_kernel(func, "CompositeExplicitAutograd")
-    if func.namespace != "aten":
-        traits = _Traits(func, func.name(), has_parts, func.namespace not in _HOLD_NO_PRODUCTS)
-    else:
-        name = (full_name := func.overloadpacket.__name__).removesuffix("_")
-        multiplies = bool(_MULTIPLIES.search(name)) and not _LOOKS_SO_ONLY.search(name)
-        computes = not (func.is_view or _COMPUTES_NOTHING.search(name))
-        traits = _Traits(
-            func, name, has_parts, multiplies, computes and name != full_name, computes
-        )
-    return _TRAITS.setdefault(id(func), traits)
-
-
-@cache
-def _has_kernel(func: Any, key: str) -> bool:
-    is_known = torch._C._dispatch_has_kernel(func.name())
-    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
-
-
-def _comes_apart(func: Any, tensors: list[Tensor]) -> bool:
-    """Not where the tensors' device has a kernel for the whole, as CUDA has for _fused_rms_norm."""
-    keys = {torch._C._dispatch_key_for_device(x.device.type) for x in tensors} or {"CPU"}
-    return not (any(x.is_nested for x in tensors) or any(_has_kernel(func, key) for key in keys))
-
-
-def _with_autocast(func: Any) -> ExitStack:
-    """torch hides autocast from a mode. It acts on an operator's parts, unless on the whole."""
-    with torch.overrides.enable_reentrant_dispatch():
-        active = [
-            key for key in _AUTOCASTS if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-        ]
-    guards = ExitStack()
-    for key in active:
-        if not _has_kernel(func, key.name):
-            guards.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-    return guards
-
-
-def _in_parts(func: Any, args: Any, kwargs: Any) -> partial[Any]:
-    """By torch's eager code. `func.decompose` prefers the compiler's, whose bits differ."""
-    return partial(func._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def _allows_fused_attention() -> bool:
@@ -409,7 +347,7 @@ def _note_and_unwrap(unwrap: Callable[..., Tensor], output: Tensor, level: int) 
 def _offer(func: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Give an operator, whole, to this thread's innermost block, if it has one."""
     if not (blocks := _open_blocks()):
-        return _in_parts(func, args, kwargs)()
+        return call_in_parts(func, args, kwargs)()
     if (values := blocks[-1].take_apart(func, name, args, kwargs)).requires_grad:
         blocks[-1].keep_track_of(values)
     return values

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import gemmlab as gl
-from gemmlab.models import interception
+from gemmlab.models import operator_traits
 
 from support import assert_same_bits, randn
 
@@ -146,8 +146,8 @@ def test_an_operator_with_a_kernel_for_its_device_is_left_whole():
         library.define("fused(Tensor x) -> Tensor")
         for key in ("CompositeImplicitAutograd", "CUDA"):
             library.impl("fused", torch.clone, key)
-        assert interception._comes_apart(torch.ops.gemmlab_norms.fused.default, [A])
-        assert not interception._comes_apart(torch.ops.gemmlab_norms.fused.default, [on_a_gpu])
+        assert operator_traits.comes_apart(torch.ops.gemmlab_norms.fused.default, [A])
+        assert not operator_traits.comes_apart(torch.ops.gemmlab_norms.fused.default, [on_a_gpu])
 
 
 def switches():
